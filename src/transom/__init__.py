@@ -1,0 +1,22 @@
+"""Run and serve sliding-window, mixture-of-experts language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from transom.errors import TransomError
+
+if TYPE_CHECKING:
+    from transom import nn
+
+__all__ = ["TransomError", "nn"]
+
+# Imported on first use, so that `transom --help` does not wait for PyTorch.
+_HOMES: dict[str, str] = {}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("transom.nn")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'transom' has no attribute {name!r}")

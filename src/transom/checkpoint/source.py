@@ -1,0 +1,25 @@
+"""What every checkpoint format offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from transom.config import ModelConfig
+
+
+class Checkpoint(ABC):
+    """An opened checkpoint whose tensor names and shapes have been checked against its config."""
+
+    name: str  # as the user gave it
+    path: Path  # the local folder or file, which also holds the tokenizer
+    config: ModelConfig
+    fingerprint: str  # hex digits that change whenever the weights may have; found without reading them
+    end_tokens: frozenset[int]
+    sampling_defaults: Mapping[str, Any]  # temperature, top_p, top_k, min_p, repetition_penalty, where it sets them
+
+    @abstractmethod
+    def read(self, name: str, part: slice = slice(None)) -> Tensor:
+        """The parameter that `nn.Model` calls `name`, or `part` of its first axis, in the stored floating type."""

@@ -1,0 +1,47 @@
+"""What this process may use of the machine: cores, memory and a cache folder."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels and packed weights are kept. It is safe to delete."""
+    if folder := os.environ.get("TRANSOM_CACHE"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "transom"
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The physical cores that this process may run on, within its container's quota."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    # Two threads on one core share its vector units, so the second only adds waiting.
+    topology = root / "sys/devices/system/cpu"
+    limits = [len({(*_words(topology / f"cpu{cpu}/topology/thread_siblings_list"),) or cpu for cpu in cpus})]
+    for group in _control_groups(root, "cpu"):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if quota and quota[0].isdigit():
+            limits.append(math.ceil(int(quota[0]) / int(quota[1])))
+    return min(limits)
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """The bytes of memory that this process may hold, within its container's limit."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for group in _control_groups(root, "memory"):
+        limits += [int(w) for w in _words(group / "memory.max") + _words(group / "memory.limit_in_bytes") if w.isdigit()]
+    return min(limits)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup folders (versions 1 and 2) and their parents, whose limits also bind it."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if path.is_file() else []

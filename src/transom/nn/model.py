@@ -1,0 +1,84 @@
+"""The whole model: an embedding, a stack of blocks and an output head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from transom.batch import Batch
+from transom.config import LayerConfig, ModelConfig
+from transom.nn.attention import SlidingWindowAttention
+from transom.nn.layers import Layer, Linear, RMSNorm
+from transom.nn.moe import Routing, SparseMoE
+from transom.ops import AttentionSpec
+
+
+class Block(Layer):
+    def __init__(self, config: ModelConfig, layer: LayerConfig) -> None:
+        super().__init__()
+        self.attention_norm = RMSNorm(config.dim, config.norm_eps)
+        self.attention = SlidingWindowAttention(
+            config.dim,
+            config.heads,
+            config.kv_heads,
+            layer.window,
+            head_dim=config.head_dim,
+            sinks=config.sinks,
+            rope_theta=config.rope_theta,
+            rope_scaling=config.rope_scaling,
+            scale=config.attention_scale,
+            bias=config.attention_bias,
+            qk_norm=config.qk_norm,
+            norm_eps=config.norm_eps,
+            clip=config.clip_qkv,
+        )
+        self.moe_norm = RMSNorm(config.dim, config.norm_eps)
+        self.moe = SparseMoE(
+            config.dim,
+            layer.hidden,
+            layer.experts,
+            config.top_k,
+            renormalise=config.renormalise,
+            gated=config.gated,
+            activation=config.activation,
+            bias=config.mlp_bias,
+        )
+        self.residual_scale = config.residual_scale
+
+    def forward(self, x: Tensor, batch: Batch, cache: Any, rows: Tensor | None) -> tuple[Tensor, Routing | None]:
+        attended = self.attention(self.attention_norm(x), batch, cache, rows)
+        x = self.ops.add(self.ops.take(x, rows), attended, self.residual_scale)
+        mixed, routing = self.moe(self.moe_norm(x))
+        return self.ops.add(x, mixed, self.residual_scale), routing
+
+
+class Model(Layer):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = Linear(config.vocab_size, config.dim)
+        self.blocks: Sequence[Block] = nn.ModuleList(Block(config, layer) for layer in config.layers)  # type: ignore[assignment]
+        self.norm = RMSNorm(config.dim, config.norm_eps)
+        self.head = None if config.tied_embeddings else Linear(config.vocab_size, config.dim)
+
+    @property
+    def attention_specs(self) -> list[AttentionSpec]:
+        """One per layer: what a cache for this model must hold."""
+        return [block.attention.spec for block in self.blocks]
+
+    def forward(self, batch: Batch, cache: Sequence[Any] | None = None) -> tuple[Tensor, list[Routing]]:
+        """Return the hidden states [outputs, dim] and each sparse layer's routing. `cache` has an entry per layer.
+
+        Nothing reads the last block's other rows, so it computes only their keys and values, and routes only outputs.
+        """
+        x = self.ops.embed(batch.tokens, self.embedding.weight, self.config.embedding_scale)
+        routings = []
+        for index, block in enumerate(self.blocks):
+            rows = batch.outputs if index == len(self.blocks) - 1 else None
+            x, routing = block(x, batch, None if cache is None else cache[index], rows)
+            if routing is not None:
+                routings.append(routing)
+        return self.norm(x), routings
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return (self.head or self.embedding)(hidden, self.config.logit_scale)

@@ -1,0 +1,198 @@
+"""Every operation in plain, differentiable PyTorch: the definition that tuned kernels are tested against."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from transom.batch import Batch, PageTable
+from transom.errors import TransomError
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+QUERY_BLOCK = 256  # queries scored at once, so that memory follows the window and not the length squared
+
+Step = Callable[[Batch], Sequence[Tensor]]
+
+
+class Matrix(Protocol):
+    weight: Any  # [out, in], or [experts, out, in]
+    bias: Any  # [out], [experts, out] or None
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None
+    sinks: int
+    frequencies: tuple[float, ...]  # radians per position for the pair (i, i + head_dim / 2)
+    amplitude: float  # multiplies cos and sin
+
+    @property
+    def sink_distance(self) -> int:
+        """Sinks are seen from this position at most, as if they lay just before the window."""
+        return (self.window or 0) + self.sinks - 1
+
+
+class Ops:
+    """Activations are [tokens, width]."""
+
+    name = "reference"
+    page_size = 16  # tokens in a cache page
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+
+    def embed(self, tokens: Tensor, table: Any, scale: float) -> Tensor:
+        return F.embedding(tokens, table) * scale
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Normalise each run of len(weight) columns."""
+        runs = x.unflatten(-1, (-1, len(weight))).float()
+        normal = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps)
+        return (normal.to(x.dtype) * weight.to(x.dtype)).flatten(-2)
+
+    def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
+        y = F.linear(x, matrix.weight, matrix.bias)
+        return y if scale == 1 else y * scale
+
+    def add(self, x: Tensor, branch: Tensor, scale: float) -> Tensor:
+        return x.add(branch, alpha=scale)
+
+    def clamp(self, x: Tensor, limit: float) -> Tensor:
+        return x.clamp(-limit, limit)
+
+    def take(self, x: Tensor, rows: Tensor | None) -> Tensor:
+        return x if rows is None else x[rows]
+
+    def route(self, x: Tensor, weight: Tensor, top_k: int, renormalise: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Return logits [tokens, experts], and the best experts with their gates, both [tokens, top_k].
+
+        Scores are float32, because bfloat16 would tie them. Of true ties, the lower-numbered expert wins.
+        """
+        with torch.autocast(x.device.type, enabled=False):
+            logits = F.linear(x.float(), weight.float())
+        experts = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
+        gates = logits.gather(1, experts).softmax(-1) if renormalise else logits.softmax(-1).gather(1, experts)
+        return logits, experts, gates
+
+    def experts(
+        self, x: Tensor, choice: tuple[Tensor, Tensor] | None, gate: Matrix | None, up: Matrix, down: Matrix, act: str
+    ) -> Tensor:
+        """Sum each token's chosen experts, weighted by their gates. With no choice, expert 0 takes every token."""
+
+        def run(expert: int, rows: Tensor) -> Tensor:
+            def product(x: Tensor, matrix: Matrix) -> Tensor:
+                return F.linear(x, matrix.weight[expert], None if matrix.bias is None else matrix.bias[expert])
+
+            hidden = ACTIVATIONS[act](product(rows, gate or up))
+            return product(hidden * product(rows, up) if gate else hidden, down)
+
+        if choice is None:
+            return run(0, x)
+        experts, gates = choice
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in experts.unique().tolist():
+            rows, rank = torch.where(experts == expert)
+            total.index_add_(0, rows, run(expert, x[rows]) * gates[rows, rank, None])
+        return total.to(x.dtype)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, batch: Batch, cache: Any, rows: Tensor | None
+    ) -> Tensor:
+        """Rotate queries and keys, add keys and values to the cache, and attend.
+
+        Keys and values cover the whole batch; queries cover only `rows` of it, when that is given.
+        """
+        q, k, v = (x.unflatten(1, (-1, spec.head_dim)) for x in (q, k, v))  # [tokens, heads, head_dim]
+        k = rotate(k, batch.positions, spec)
+        rows = torch.arange(len(k), device=k.device) if rows is None else rows
+        query_starts = torch.searchsorted(rows, batch.starts).tolist()
+        results = [q[:0]]
+        for sequence, (start, end) in enumerate(pairwise(batch.starts.tolist())):
+            if cache is not None:
+                slots = partial(self._slots, batch.tables[spec.window], sequence, spec.sinks)
+                cache[slots(batch.positions[start:end])] = torch.stack((k[start:end], v[start:end]), 1).to(cache.dtype)
+            for block in _blocks(*query_starts[sequence : sequence + 2]):
+                at = batch.positions[rows[block]]
+                seen = _positions_in_view(at, spec, earliest=0 if cache is not None else int(batch.positions[start]))
+                if cache is not None:
+                    keys, values = cache[slots(seen)].to(q.dtype).unbind(1)
+                else:
+                    keys, values = (x[seen - batch.positions[start] + start] for x in (k, v))
+                results.append(_attend(q[block], at, keys, values, seen, spec))
+        return torch.cat(results).flatten(1)
+
+    def page_bytes(self, spec: AttentionSpec, precision: str) -> int:
+        """The size of one layer's page."""
+        return self.allocate_cache(spec, 1, precision).nbytes
+
+    def allocate_cache(self, spec: AttentionSpec, pages: int, precision: str) -> Any:
+        """One layer's keys and values, in a layout that only `attention` knows. Memory is touched on first use."""
+        if precision not in ("float32", "bfloat16"):
+            raise TransomError(f"the reference kernels keep a float32 or bfloat16 cache, not {precision}")
+        shape = (pages * self.page_size, 2, spec.kv_heads, spec.head_dim)
+        return torch.empty(shape, dtype=getattr(torch, precision), device=self.device)
+
+    def cache_precision(self, weight_precision: str) -> str:
+        """The default precision of the cache."""
+        return "bfloat16" if weight_precision == "bfloat16" else "float32"
+
+    def capture(self, step: Step, max_tokens: int) -> Step:
+        """Prepare `step`, which calls only these operations, to run on many batches of up to `max_tokens`.
+
+        The batches have `outputs` and a page table for each window. Results are valid until the next call.
+        """
+        return torch.inference_mode()(step)
+
+    def _slots(self, table: PageTable, sequence: int, sinks: int, positions: Tensor) -> Tensor:
+        page = positions // self.page_size
+        entry = torch.where(page < math.ceil(sinks / self.page_size), page, page - table.skipped[sequence])
+        return table.pages[sequence, entry] * self.page_size + positions % self.page_size
+
+
+def rotate(x: Tensor, positions: Tensor, spec: AttentionSpec) -> Tensor:
+    """Turn [tokens, heads, head_dim]. Angles are float64: at position 1,000,000 float32 is 0.03 radians out."""
+    angles = positions[:, None, None] * torch.tensor(spec.frequencies, dtype=torch.float64, device=x.device)
+    cos, sin = ((wave * spec.amplitude).to(x.dtype) for wave in (angles.cos(), angles.sin()))
+    first, second = x.chunk(2, -1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+
+
+def _blocks(start: int, end: int) -> Iterator[slice]:
+    return (slice(at, min(at + QUERY_BLOCK, end)) for at in range(start, end, QUERY_BLOCK))
+
+
+def _positions_in_view(queries: Tensor, spec: AttentionSpec, earliest: int) -> Tensor:
+    first = earliest if spec.window is None else max(earliest, int(queries[0]) - spec.window + 1)
+    sinks = torch.arange(earliest, max(earliest, min(spec.sinks, first)))
+    return torch.cat((sinks, torch.arange(first, int(queries[-1]) + 1))).to(queries.device)
+
+
+def _attend(q: Tensor, at: Tensor, keys: Tensor, values: Tensor, seen: Tensor, spec: AttentionSpec) -> Tensor:
+    """Queries [q, heads, d] at positions `at`, over keys and values [k, kv_heads, d] at positions `seen`."""
+
+    def scores_from(positions: Tensor) -> Tensor:
+        grouped = rotate(q, positions, spec).unflatten(1, (spec.kv_heads, -1))
+        return torch.einsum("qhgd,khd->hgqk", grouped, keys).float() * spec.scale
+
+    scores = scores_from(at)
+    visible = seen <= at[:, None]
+    if spec.window is not None:
+        visible &= (seen > at[:, None] - spec.window) | (seen < spec.sinks)
+        if spec.sinks:
+            scores = torch.where(seen < spec.sinks, scores_from(at.clamp(max=spec.sink_distance)), scores)
+    weights = scores.masked_fill(~visible, -math.inf).softmax(-1).to(values.dtype)
+    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
