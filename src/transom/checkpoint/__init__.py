@@ -1,0 +1,21 @@
+"""Checkpoints: from a hub name or a folder to a checked config and tensors, and from those to a model."""
+
+from pathlib import Path
+
+from transom.checkpoint.folders import find_folder
+from transom.checkpoint.hub import HubCheckpoint, read_hub_config
+from transom.checkpoint.loading import choose_precision, load_model
+from transom.checkpoint.source import Checkpoint
+from transom.config import ModelConfig
+
+__all__ = ["Checkpoint", "choose_precision", "load_model", "open_checkpoint", "read_config"]
+
+
+def open_checkpoint(name_or_folder: str | Path) -> Checkpoint:
+    """Open a folder, or `owner/model` or `owner/model@revision` on the hub, downloading what is not here yet."""
+    return HubCheckpoint(find_folder(name_or_folder))
+
+
+def read_config(name_or_folder: str | Path) -> ModelConfig:
+    """The architecture alone, from config.json."""
+    return read_hub_config(find_folder(name_or_folder)).model

@@ -1,0 +1,135 @@
+"""Where a checkpoint's files come from: a folder on this machine, or a hub repository through the hub's cache."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from transom.errors import TransomError
+
+_WORD = r"\w[\w.-]*"
+HUB_NAME = re.compile(rf"(?P<repository>{_WORD}/{_WORD})(?:@(?P<revision>{_WORD}(?:/{_WORD})*))?", re.ASCII)
+
+
+class Folder:
+    """A folder on this machine."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name, self.path = name, path
+
+    def files(self) -> Collection[str]:
+        """The names that `fetch` can provide."""
+        try:
+            return os.listdir(self.path)
+        except OSError as error:
+            raise TransomError(f"cannot read {self.path}: {error.strerror}") from None
+
+    def fetch(self, names: Collection[str]) -> None:
+        """Make these files present under `path`."""
+
+    def content_hash(self, name: str) -> str | None:
+        """A hash of the file's bytes, where one is known without reading them."""
+        return None
+
+
+class Listed(NamedTuple):
+    size: int
+    hash: str | None
+
+
+class Repository(Folder):
+    """One commit of a hub repository. Nothing is requested, and the client is not imported, until a file is lacking.
+
+    The hub's client stores a commit's list of files before any of them, and gives a file its name only when it is
+    whole. So the list tells a file that is still to come from one that the repository never had.
+    """
+
+    def __init__(self, name: str, repository: str, revision: str) -> None:
+        from huggingface_hub import constants
+
+        self.name, self.repository = name, repository
+        cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
+        reference = cache / "refs" / revision
+        self.path = cache / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
+        try:
+            tree = json.loads((cache / "trees" / f"{self.path.name}.json").read_bytes())["files"]
+            self.listing = {file: Listed(entry["size"], entry["blob_id"]) for file, entry in tree.items()}
+        except (OSError, ValueError, KeyError):
+            self._list(revision)
+
+    def files(self) -> Collection[str]:
+        return self.listing
+
+    def fetch(self, names: Collection[str]) -> None:
+        lacking = [name for name in names if name in self.listing and not self._has(name)]
+        if not lacking:
+            return
+        from huggingface_hub import hf_hub_download
+
+        if (size := sum(self.listing[name].size for name in lacking)) > 1e7:
+            print(f"Downloading {self.name} ({size / 1e9:.2f} GB)", file=sys.stderr)
+        with self._explaining_errors():
+            for name in lacking:
+                cut_short = (self.path / name).exists()
+                hf_hub_download(self.repository, name, revision=self.path.name, force_download=cut_short)
+
+    def content_hash(self, name: str) -> str | None:
+        return self.listing[name].hash if name in self.listing else None
+
+    def _has(self, name: str) -> bool:
+        # Only weights are held to their size: people edit the other files in place, and must not lose that.
+        file = self.path / name
+        return file.is_file() and (not name.endswith(".safetensors") or file.stat().st_size == self.listing[name].size)
+
+    def _list(self, revision: str) -> None:
+        from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
+
+        with self._explaining_errors(), disable_progress_bars():
+            self.path = Path(snapshot_download(self.repository, revision=revision, allow_patterns="config.json"))
+            try:
+                tree = get_cached_repo_tree(self.repository, revision=self.path.name)
+                self.listing = {file.path: Listed(file.size, file.blob_id) for file in tree}
+            except errors.CachedRepoTreeNotFoundError:  # offline, with files that a program stored without a list
+                present = (file for file in self.path.iterdir() if file.is_file())
+                self.listing = {file.name: Listed(file.stat().st_size, None) for file in present}
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise TransomError(
+                f"{self.repository} is gated; accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN"
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise TransomError(f"the hub has no revision {self.name}; check the part after the @") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise TransomError(
+                f"{self.name} is neither a folder nor a model on the hub; check the spelling, or if the model is "
+                "private run `hf auth login`"
+            ) from None
+        except (OSError, RuntimeError, errors.HTTPError, errors.XetDownloadError) as error:
+            cause = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0][:200]
+            on_disk = isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError)
+            remedy = "free some space or set HF_HOME" if on_disk else "check the name and the network, and try again"
+            raise TransomError(f"cannot download {self.name} ({cause}); {remedy}") from None
+
+
+def find_folder(name_or_folder: str | Path) -> Folder:
+    """A folder wins over a hub name. A `Path`, or text that cannot be a hub name, never reaches the network."""
+    name = str(name_or_folder)
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        return Folder(name, Path(path).absolute())
+    if os.path.exists(path):
+        raise TransomError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
+    if isinstance(name_or_folder, str) and (match := HUB_NAME.fullmatch(name)):
+        return Repository(name, match["repository"], match["revision"] or "main")
+    raise TransomError(f"there is no folder {name!r}; give a model's folder, or a hub name such as owner/model")

@@ -1,0 +1,119 @@
+"""The hub's format: config.json beside one safetensors file, or beside several and their index."""
+
+import hashlib
+import re
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+from torch import Tensor
+
+from transom.checkpoint.folders import Folder
+from transom.checkpoint.hub_config import HubConfig, sampling_defaults
+from transom.checkpoint.names import match_parameters
+from transom.checkpoint.settings import Settings
+from transom.checkpoint.source import Checkpoint
+from transom.checkpoint.stored import StoredTensor, TensorFile
+from transom.errors import TransomError
+
+CONFIG, GENERATION = "config.json", "generation_config.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+OTHER_FORMATS = {  # what a folder may hold instead, and what to tell its owner
+    "adapter_config.json": "it is an adapter, so give the model that it was trained on",
+    "model-*.safetensors": f"its shards need {INDEX}, so copy or download that too",
+    "consolidated*": "it is in Mistral's native format, so use the release for transformers",
+    "*.gguf": "it is in GGUF format, so use the release for transformers",
+    "pytorch_model*.bin": "its weights are pickles, which can run code and are never opened; convert them to safetensors",
+}
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+ROTARY_BUFFER = re.compile(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$")  # old files; the config implies them
+VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+LANGUAGE_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+
+
+class HubCheckpoint(Checkpoint):
+    def __init__(self, folder: Folder) -> None:
+        self.name, self.path = folder.name, folder.path
+        hub_config = read_hub_config(folder)  # first, so that a model that cannot run is not downloaded
+        shards = _shard_names(folder)
+        extras = [name for name in folder.files() if any(fnmatchcase(name, p) for p in (GENERATION, *TEXT_FILES))]
+        folder.fetch([*extras, *shards])
+
+        generation = Settings.read(self.path / GENERATION) if GENERATION in extras else Settings({}, self.path)
+        self.end_tokens = hub_config.end_tokens(generation)
+        self.sampling_defaults = sampling_defaults(generation)
+
+        files = {name: TensorFile(self.path / name) for name in shards}
+        identities = [
+            (folder.content_hash(name) or (str(file.path.resolve()), file.version), file.header_hash)
+            for name, file in files.items()
+        ]
+        self.fingerprint = hashlib.sha256(repr(identities).encode()).hexdigest()
+
+        tensors = _gather(list(files.values()), hub_config.nested)
+        self.config = hub_config.model
+        if self.config.tied_embeddings and HEAD in tensors:
+            if EMBEDDING in tensors:  # using both is right whether or not they are equal, and needs no comparison
+                self.config = replace(self.config, tied_embeddings=False)
+            else:
+                tensors[EMBEDDING] = tensors.pop(HEAD)
+        self._parameters = match_parameters(self.config, hub_config.family.names, tensors, self.name)
+
+    def read(self, name: str, part: slice = slice(None)) -> Tensor:
+        return self._parameters[name].read(part)
+
+
+def read_hub_config(folder: Folder) -> HubConfig:
+    if CONFIG not in folder.files():
+        raise _not_a_checkpoint(folder, CONFIG)
+    folder.fetch([CONFIG])
+    return HubConfig(folder.path / CONFIG)
+
+
+def _shard_names(folder: Folder) -> list[str]:
+    if WEIGHTS in folder.files():
+        return [WEIGHTS]
+    if INDEX not in folder.files():
+        raise _not_a_checkpoint(folder, WEIGHTS)
+    folder.fetch([INDEX])
+    index = Settings.read(folder.path / INDEX)
+    places = index.section("weight_map")
+    if not places.values:
+        raise index.wrong("weight_map", "an object that gives each tensor's file")
+    for tensor, name in places.values.items():
+        if not isinstance(name, str) or not name.endswith(".safetensors") or not name.isprintable():
+            raise places.unsupported(tensor, "each entry must name a .safetensors file")
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise places.unsupported(tensor, "a shard cannot lie outside the checkpoint's folder")
+    return sorted(set(places.values.values()))
+
+
+def _gather(files: list[TensorFile], nested: bool) -> dict[str, StoredTensor]:
+    """The language model's tensors, under the names that they have in a model of text alone."""
+    tensors: dict[str, StoredTensor] = {}
+    for file in files:
+        for name, tensor in file.tensors.items():
+            if ROTARY_BUFFER.search(name) or (nested and VISION.match(name)):
+                continue
+            first = tensors.setdefault(LANGUAGE_PREFIX.sub("", name) if nested else name, tensor)
+            if first is not tensor:
+                raise TransomError(
+                    f"tensor {name!r} is stored twice, in {first.file.path} and {file.path.name}; "
+                    "copy or download the whole checkpoint again"
+                )
+    return tensors
+
+
+def _not_a_checkpoint(folder: Folder, lacking: str) -> TransomError:
+    hints = (hint for pattern, hint in OTHER_FORMATS.items() if any(fnmatchcase(n, pattern) for n in folder.files()))
+    usual = f"a checkpoint holds {CONFIG} and safetensors weights"
+    whole = lacking == CONFIG and (WEIGHTS in folder.files() or INDEX in folder.files())
+    return TransomError(f"{folder.name} has no {lacking}; {usual if whole else next(hints, usual)}")
