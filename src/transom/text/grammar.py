@@ -1,0 +1,132 @@
+"""Grammars for JSON replies and tool calls, enforced token by token by llguidance."""
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from transom.errors import TransomError
+from transom.text.tokenizer import Json, Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_SCHEMA_BYTES = 256 << 10  # a request's tools and response format together
+
+# Enough white space to indent, but not so much that a model can pad a reply without end.
+_SPACE = r"( |\n[ \t]{0,40})"
+_CALLS = r"""
+calls: {marker} SPACE? "[" SPACE? call {more} SPACE? "]"
+call: "{{" SPACE? "\"name\"" colon ({functions}) (comma "\"id\"" colon /"[A-Za-z0-9]{{9}}"/)? SPACE? "}}"
+arguments: comma "\"arguments\"" colon
+colon: ":" SPACE?
+comma: "," SPACE?
+SPACE: /{space}/
+"""
+
+_vocabularies: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
+
+
+class Constraint:
+    """One reply's place in a grammar. With a `trigger`, the reply is free until that token starts the grammar."""
+
+    def __init__(self, matcher: "LLMatcher", trigger: int | None = None) -> None:
+        self._matcher, self._trigger = matcher, trigger
+
+    @property
+    def finished(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def mask(self, logits: np.ndarray) -> None:
+        """Sets the logits [vocab] of the tokens that cannot come next to minus infinity."""
+        if self._trigger is None:
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            self._check()
+            allowed = np.unpackbits(bits, count=len(logits), bitorder="little")  # zeros past the tokenizer's ids
+            np.putmask(logits, allowed == 0, -np.inf)
+
+    def accept(self, token_id: int) -> None:
+        if self._trigger in (None, token_id):
+            self._trigger = None
+            self._matcher.consume_token(token_id)
+            self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise TransomError(f"The schema could not be enforced ({_reason(self._matcher)}); simplify it.")
+
+
+def compile_grammar(
+    tokenizer: Tokenizer, functions: Mapping[str, Json], parallel: bool, answer: Json | None
+) -> "LLMatcher":
+    """Accepts a list of calls to `functions` (one call unless `parallel`), or JSON that fits the schema `answer`."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    starts, rules = [], []
+    if functions:
+        starts.append("calls")
+        choices = [f'"\\"{name}\\"" arguments schema{index}' for index, name in enumerate(functions)]
+        more = "(comma call)*" if parallel else ""
+        marker = f"<[{tokenizer.call_token}]>"
+        rules.append(_CALLS.format(marker=marker, more=more, functions=" | ".join(choices), space=_SPACE))
+        rules += [f"schema{index}: {_arguments_rule(function)}" for index, function in enumerate(functions.values())]
+    if answer is not None:
+        starts.append('" "? answer' if tokenizer.leading_space else "answer")
+        rules.append(f"answer: {_json_rule(answer)}")
+    # Without forcing, the model may spell fixed text with whichever tokens it likes.
+    grammar = "\n".join(['%llguidance {"no_forcing": true}', f"start: {' | '.join(starts)}", *rules])
+    matcher = LLMatcher(
+        grammar_vocabulary(tokenizer), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
+    )
+    if matcher.is_error():
+        raise TransomError(f"The JSON schema cannot be enforced ({_reason(matcher)}); change or remove that part.")
+    return matcher
+
+
+def grammar_vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":
+    """llguidance's index of the tokens, built on first use."""
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    if tokenizer not in _vocabularies:
+        _vocabularies[tokenizer] = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
+    return _vocabularies[tokenizer]
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance wants to see it."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.end_token is None:
+            raise TransomError("JSON replies and tool calls need an end token; set eos_token in tokenizer_config.json.")
+        self.eos_token_id = tokenizer.end_token
+        self.special_token_ids = sorted(tokenizer.control_tokens)
+        self.tokens = [tokenizer.token_bytes(token_id) for token_id in range(tokenizer.vocab_size)]
+        self._byte_tokens = {data[0]: token_id for token_id, data in enumerate(self.tokens) if len(data) == 1}
+
+    def __call__(self, data: bytes) -> list[int]:
+        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
+
+
+def _json_rule(schema: Json, lenient: bool = False) -> str:
+    options = {"whitespace_pattern": _SPACE, "lenient": lenient}
+    return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=True)
+
+
+def _arguments_rule(function: Json) -> str:
+    """A `strict` function's schema is enforced or refused. Another's is enforced as far as llguidance can."""
+    from llguidance import LLMatcher
+
+    schema = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
+    if function.get("strict"):
+        return _json_rule(schema)
+    rule = _json_rule(schema, lenient=True)
+    unusable, _ = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+    return _json_rule({"type": "object"}) if unusable else rule
+
+
+def _reason(matcher: "LLMatcher") -> str:
+    return matcher.get_error().strip().partition("\n")[0][:300]
