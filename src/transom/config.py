@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from transom.errors import TransomError
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
+QKNorm = Literal["head", "projection"]  # what each RMSNorm of queries and keys spans
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class ModelConfig:
 
     rope_theta: float = 1e6
     rope_scaling: RopeScaling | None = None
-    qk_norm: Literal["head", "projection"] | None = None
+    qk_norm: QKNorm | None = None
     clip_qkv: float | None = None
     attention_bias: bool = False
     sinks: int = 0  # first tokens that windowed layers keep in view
@@ -61,17 +62,17 @@ class ModelConfig:
     logit_scale: float = 1.0  # a multiplier
 
     def __post_init__(self) -> None:
-        sizes = {name: getattr(self, name) for name in ("vocab_size", "dim", "heads", "kv_heads", "head_dim", "context")}
+        sizes = {
+            name: getattr(self, name) for name in ("vocab_size", "dim", "heads", "kv_heads", "head_dim", "context")
+        }
         require_positive(**sizes, top_k=self.top_k, layers=len(self.layers))
         check_heads(self.heads, self.kv_heads, self.head_dim)
         for layer in self.layers:
             require_positive(hidden=layer.hidden, experts=layer.experts, window=layer.window)
             if 1 < layer.experts < self.top_k:
                 raise TransomError(f"top_k is {self.top_k}, but a layer has only {layer.experts} experts")
-        if self.activation not in get_args(Activation):
-            raise TransomError(f"activation {self.activation!r} is not one of {', '.join(get_args(Activation))}")
-        if self.sinks < 0:
-            raise TransomError(f"sinks must be 0 or more, not {self.sinks}")
+        require_choice("activation", self.activation, Activation)
+        check_sinks(self.sinks)
         if self.sinks and self.windows == (None,):
             raise TransomError("sinks need a window, and this model has none; set window too")
 
@@ -99,6 +100,17 @@ def require_positive(**sizes: int | None) -> None:
     for name, size in sizes.items():
         if size is not None and (isinstance(size, bool) or not isinstance(size, int) or size < 1):
             raise TransomError(f"{name} must be a whole number above 0, not {size!r}")
+
+
+def require_choice(name: str, value: object, choices: object) -> None:
+    """`choices` is a Literal type."""
+    if value not in get_args(choices):
+        raise TransomError(f"{name} must be one of {', '.join(map(str, get_args(choices)))}, not {value!r}")
+
+
+def check_sinks(sinks: int) -> None:
+    if type(sinks) is not int or sinks < 0:
+        raise TransomError(f"sinks must be a whole number, 0 or more, not {sinks!r}")
 
 
 def check_heads(heads: int, kv_heads: int, head_dim: int) -> None:

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from transom.checkpoint.names import FeedForwardNames, TensorNames
+from transom.config import QKNorm
 
 
 @dataclass(frozen=True)
 class Family:
     defaults: Mapping[str, Any]  # every key of config.json that the family reads, with its value when absent
     feed_forward: tuple[FeedForwardNames, ...]  # the ways to store a feed-forward layer, the published one first
-    qk_norm: Literal["head", "projection"] | None = None
+    qk_norm: QKNorm | None = None
 
     @property
     def names(self) -> TensorNames:

@@ -1,6 +1,7 @@
 """Where a checkpoint's files come from: a folder on this machine, or a hub repository through the hub's cache."""
 
 import json
+import logging
 import os
 import re
 import sys
@@ -89,6 +90,8 @@ class Repository(Folder):
         from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 
+        # The client would warn of a missing config.json, which gets a message of its own.
+        logging.getLogger(snapshot_download.__module__).addFilter(_not_about_patterns)
         with self._explaining_errors(), disable_progress_bars():
             self.path = Path(snapshot_download(self.repository, revision=revision, allow_patterns="config.json"))
             try:
@@ -106,7 +109,7 @@ class Repository(Folder):
             yield
         except errors.GatedRepoError:
             raise TransomError(
-                f"{self.repository} is gated; accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN"
+                f"{self.repository} is gated; accept its terms on the hub, then run `hf auth login` or set HF_TOKEN"
             ) from None
         except errors.RevisionNotFoundError:
             raise TransomError(f"the hub has no revision {self.name}; check the part after the @") from None
@@ -119,7 +122,11 @@ class Repository(Folder):
             cause = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0][:200]
             on_disk = isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError)
             remedy = "free some space or set HF_HOME" if on_disk else "check the name and the network, and try again"
-            raise TransomError(f"cannot download {self.name} ({cause}); {remedy}") from None
+            raise TransomError(f"{self.name} is not a folder, and downloading it failed ({cause}); {remedy}") from None
+
+
+def _not_about_patterns(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("No files matched allow_patterns='config.json'")
 
 
 def find_folder(name_or_folder: str | Path) -> Folder:

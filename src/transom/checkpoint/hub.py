@@ -31,7 +31,7 @@ OTHER_FORMATS = {  # what a folder may hold instead, and what to tell its owner
     "model-*.safetensors": f"its shards need {INDEX}, so copy or download that too",
     "consolidated*": "it is in Mistral's native format, so use the release for transformers",
     "*.gguf": "it is in GGUF format, so use the release for transformers",
-    "pytorch_model*.bin": "its weights are pickles, which can run code and are never opened; convert them to safetensors",
+    "pytorch_model*.bin": "its weights are pickles, which can run code when opened, so convert them to safetensors",
 }
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 ROTARY_BUFFER = re.compile(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$")  # old files; the config implies them

@@ -32,7 +32,7 @@ class TensorFile:
             try:
                 with safe_open(path, "numpy"):  # checks the header, but does not tell where tensors lie
                     header = file.read(int.from_bytes(file.read(8), "little"))
-            except SafetensorError as error:
+            except (SafetensorError, OSError) as error:
                 cause = " ".join(str(error).split())[:120]
                 raise TransomError(f"{path} is truncated or damaged ({cause}); copy or download it again") from None
         self.header_hash = hashlib.sha256(header).hexdigest()

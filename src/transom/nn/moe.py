@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from transom.config import Activation, require_positive
+from transom.config import Activation, require_choice, require_positive
 from transom.errors import TransomError
 from transom.nn.layers import Layer, Linear, initial_weight
 
@@ -53,10 +53,17 @@ class Experts(Layer):
     """down(act(gate(x)) * up(x)), or down(act(up(x))) when not gated, with one matrix of each kind per expert."""
 
     def __init__(
-        self, dim: int, hidden: int, experts: int, gated: bool = True, activation: Activation = "silu", bias: bool = False
+        self,
+        dim: int,
+        hidden: int,
+        experts: int,
+        gated: bool = True,
+        activation: Activation = "silu",
+        bias: bool = False,
     ) -> None:
         super().__init__()
         require_positive(dim=dim, hidden=hidden, experts=experts)
+        require_choice("activation", activation, Activation)
         self.gate = Linear(experts, hidden, dim, bias=bias) if gated else None
         self.up = Linear(experts, hidden, dim, bias=bias)
         self.down = Linear(experts, dim, hidden, bias=bias)
