@@ -25,7 +25,7 @@ ACTIVATIONS: dict[str, Activation] = {
 LAYER_TYPES = ("full_attention", "sliding_attention")
 QUANTISED = ("quantization_config", "quantization", "compression_config")
 # Settings that change the mathematics, each with the value at which it changes nothing.
-UNSUPPORTED = {
+UNSUPPORTED: dict[str, Any] = {
     "partial_rotary_factor": 1,
     "rotary_pct": 1,
     "rope_interleaved": False,
