@@ -65,8 +65,14 @@ class Ops:
         return (normal.to(x.dtype) * weight.to(x.dtype)).flatten(-2)
 
     def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0) -> Tensor:
-        y = F.linear(x, matrix.weight, matrix.bias)
+        y = self.product(x, matrix)
         return y if scale == 1 else y * scale
+
+    def product(self, x: Tensor, matrix: Matrix, expert: int | None = None) -> Tensor:
+        """Every product with a weight comes through here."""
+        if expert is None:
+            return F.linear(x, matrix.weight, matrix.bias)
+        return F.linear(x, matrix.weight[expert], None if matrix.bias is None else matrix.bias[expert])
 
     def add(self, x: Tensor, branch: Tensor, scale: float) -> Tensor:
         return x.add(branch, alpha=scale)
@@ -94,11 +100,8 @@ class Ops:
         """Sum each token's chosen experts, weighted by their gates. With no choice, expert 0 takes every token."""
 
         def run(expert: int, rows: Tensor) -> Tensor:
-            def product(x: Tensor, matrix: Matrix) -> Tensor:
-                return F.linear(x, matrix.weight[expert], None if matrix.bias is None else matrix.bias[expert])
-
-            hidden = ACTIVATIONS[act](product(rows, gate or up))
-            return product(hidden * product(rows, up) if gate else hidden, down)
+            hidden = ACTIVATIONS[act](self.product(rows, gate or up, expert))
+            return self.product(hidden * self.product(rows, up, expert) if gate else hidden, down, expert)
 
         if choice is None:
             return run(0, x)

@@ -1,0 +1,85 @@
+"""The folder of packed weights: written once, whole or not at all, and memory-mapped from then on."""
+
+import contextlib
+import mmap
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from transom.errors import TransomError
+from transom.host import cache_folder
+from transom.ops.cpu.memory import HUGE_PAGE, allocate, prefer_huge_pages
+
+DEFAULT_LIMIT_GB = 100
+SMALL = 16 << 20  # packing this much takes no time worth saving
+SPARE_DISK = 1 << 30  # left free for everything else
+
+Write = Callable[[int, np.ndarray], None]  # an offset, in rising order, and the bytes that go there
+
+
+def stored(key: str, size: int, fill: Callable[[Write], None]) -> np.ndarray:
+    """The `size` bytes that `fill` writes. They are kept in memory alone when the cache has no room for them."""
+    path = cache_folder() / "weights" / f"{key}.packed"
+    if size > SMALL:
+        with contextlib.suppress(OSError):
+            if not _is_whole(path, size):
+                _create(path, size, fill)
+            return _map(path)
+    memory = allocate(size, huge=True)
+    fill(lambda offset, data: np.copyto(memory[offset : offset + data.size], data))
+    return memory
+
+
+def _is_whole(path: Path, size: int) -> bool:
+    return path.is_file() and path.stat().st_size == size
+
+
+def _map(path: Path) -> np.ndarray:
+    with contextlib.suppress(OSError):  # a read-only cache still serves
+        path.touch()
+    with path.open("rb") as file:
+        region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    prefer_huge_pages(region)
+    return np.frombuffer(region, np.uint8)
+
+
+def _create(path: Path, size: int, fill: Callable[[Write], None]) -> None:
+    from filelock import FileLock  # slow to import, and a warm start does not come here
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.parent / "partial"
+    with FileLock(path.parent / "lock"):
+        if _is_whole(path, size):  # another process made it while this one waited
+            return
+        partial.unlink(missing_ok=True)  # left by a process that was killed
+        _make_room(path.parent, size)
+        try:
+            # Linux gives a file huge pages where it is written in pieces that large.
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=8 * HUGE_PAGE) as file:
+                fill(lambda offset, data: file.writelines((bytes(offset - file.tell()), data.data)))
+                file.write(bytes(size - file.tell()))
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _make_room(folder: Path, size: int) -> None:
+    """Delete the files that were used longest ago, until the new one fits both the limit and the disk."""
+    try:
+        limit = float(os.environ.get("TRANSOM_CACHE_GB") or DEFAULT_LIMIT_GB) * 1e9
+    except ValueError:
+        raise TransomError(f"TRANSOM_CACHE_GB must be a number, not {os.environ['TRANSOM_CACHE_GB']!r}") from None
+    files = sorted((file.stat().st_mtime, file.stat().st_size, file) for file in folder.glob("*.packed"))
+    held = sum(length for _, length, _ in files)
+    room = min(limit, held + shutil.disk_usage(folder).free - SPARE_DISK)
+    if size > room:
+        raise OSError("no room in the cache")
+    for _, length, file in files:
+        if held + size > room:
+            file.unlink()
+            held -= length

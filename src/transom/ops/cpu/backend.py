@@ -1,0 +1,288 @@
+"""The reference operations, as recordings of CPU kernels.
+
+These methods run once, inside `capture`, and compute nothing. Each takes and returns `Buffer`s where the reference has
+tensors, and appends the kernels that will fill them.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from transom.batch import Batch
+from transom.errors import TransomError
+from transom.ops.cpu import attention, cache, products, quantise, rowwise, tiles
+from transom.ops.cpu.attention import Plan
+from transom.ops.cpu.compiler import Native, Rows
+from transom.ops.cpu.formats import BLOCK, FLOAT_BYTES, INPUT_BLOCK_BYTES, PANEL, TILE_ROWS, Packed, Table, panel_bytes
+from transom.ops.cpu.inputs import Inputs, Integers
+from transom.ops.cpu.isa import ISA, LANES
+from transom.ops.cpu.memory import allocate, round_up
+from transom.ops.cpu.packing import pack
+from transom.ops.cpu.program import Buffer, Count, Program
+from transom.ops.cpu.threads import Team
+from transom.ops.reference import AttentionSpec, Matrix, Ops, Step
+
+CHUNK_BYTES = 256 << 10  # of inputs, which stay in the second-level cache while panels pass
+TASKS_PER_THREAD = 4  # at least, where a step can be cut that finely
+ENDLESS = 1 << 60  # a window or position that is never reached
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    memory: np.ndarray
+    layout: cache.Cache
+    precision: str
+
+
+@dataclass(frozen=True)
+class _Bare:
+    weight: Any
+    bias: None = None
+
+
+class CpuOps(Ops):
+    name = f"numba ({ISA.name})"
+    page_size = cache.PAGE
+
+    def __init__(self, threads: int) -> None:
+        super().__init__("cpu")
+        self.team = Team(threads)
+        self._recording: Program | None = None
+
+    @property
+    def program(self) -> Program:
+        if self._recording is None:
+            raise TransomError("the Numba kernels run only inside `capture`; call a model directly with the reference")
+        return self._recording
+
+    def capture(self, step: Step, max_tokens: int) -> Step:
+        program = self._recording = Program(self.team)
+        try:
+            inputs = Inputs(program, max_tokens)
+            results: Sequence[Any] = step(inputs)  # type: ignore[arg-type]
+        finally:
+            self._recording = None
+
+        def replay(batch: Batch) -> list[Tensor]:
+            inputs.fill(batch)
+            program.run()
+            return [result.tensor() for result in results]
+
+        return replay
+
+    def embed(self, tokens: Any, table: Any, scale: float) -> Any:
+        if not isinstance(table, Table):
+            table = Table("float32", table.shape, Table.encode(table.detach(), "float32"))
+        tokens.limit = len(self.program.keep(table.rows))
+        source = Rows(table.rows.ctypes.data, table.rows.strides[0], table.shape[1], 0)
+        kernel = rowwise.gather(table.format, scaled=True)
+        return self._rowwise(kernel, source, tokens.address, float(scale), count=tokens.count, width=source.width)
+
+    def take(self, x: Any, rows: Any) -> Any:
+        if rows is None:
+            return x
+        kernel = rowwise.gather("float32", scaled=False)
+        return self._rowwise(kernel, x, rows.address, 1.0, count=rows.count, width=x.width)
+
+    def rms_norm(self, x: Any, weight: Tensor, eps: float) -> Any:
+        arguments = (x, self._floats(weight, LANES), len(weight), float(eps))
+        return self._rowwise(rowwise.rms_norm, *arguments, count=x.count, width=x.width)
+
+    def add(self, x: Any, branch: Any, scale: float) -> Any:
+        return self._rowwise(rowwise.add_and_clamp, x, branch, float(scale), math.inf, count=x.count, width=x.width)
+
+    def clamp(self, x: Any, limit: float) -> Any:
+        return self._rowwise(rowwise.add_and_clamp, x, x, 0.0, float(limit), count=x.count, width=x.width)
+
+    def linear(self, x: Any, matrix: Matrix, scale: float = 1.0) -> Any:
+        weight = self._packed(matrix.weight)
+        pairs, _ = self._sort(x.count, None, weight)
+        return self._project(self._quantised(x, weight), weight, matrix.bias, pairs, False, scale)
+
+    def route(self, x: Any, weight: Tensor, top_k: int, renormalise: bool) -> Any:
+        halved = weight.detach().bfloat16()
+        logits = self.linear(x, _Bare(halved if torch.equal(halved.to(weight.dtype), weight) else weight))
+        experts, gates = self.program.buffer(x.count, top_k, np.int64), self.program.buffer(x.count, top_k)
+        self.program.call(
+            rowwise.choose_experts, logits, renormalise, experts, gates, over=x.count, grain=rowwise.ROWS_PER_TASK
+        )
+        return logits, experts, gates
+
+    def experts(self, x: Any, choice: Any, gate: Matrix | None, up: Matrix, down: Matrix, act: str) -> Any:
+        first, second, last = (self._packed(matrix.weight) for matrix in (gate or up, up, down))
+        if first.format != second.format or not np.array_equal(first.balance, second.balance):
+            raise ValueError("gate and up read one quantised input, so they must be packed alike")
+        pairs, chunks = self._sort(x.count, choice, second)
+        x, hidden = self._quantised(x, second), self._input_buffer(x.count, last, choice[0].width if choice else 1)
+        self.program.call(
+            products.expand(act, gate is not None),
+            *(x, self._weights(first, (gate or up).bias), self._weights(second, up.bias), pairs),
+            *(0 if last.format in FLOAT_BYTES else quantise.quantise_block.address, last.balance.ctypes.data, hidden),
+            over=chunks,
+            fan=-(-last.shape[2] // BLOCK),
+            scratch=_product_scratch(second),
+        )
+        return self._project(hidden, last, down.bias, pairs, choice is not None, 1.0)
+
+    def attention(self, q: Any, k: Any, v: Any, spec: AttentionSpec, batch: Any, cache_: Any, rows: Any) -> Any:
+        if cache_ is None:
+            raise TransomError("the Numba kernels need a cache to attend over")
+        program, layout = self.program, self.program.keep(cache_).layout
+        sequences = batch.sequences(spec.window, -(-spec.sinks // cache.PAGE), len(cache_.memory))
+        waves = self._waves(batch, spec, ENDLESS)
+        sink_waves = self._waves(batch, spec, spec.sink_distance) if spec.sinks else waves
+        program.call(
+            cache.store_keys(cache_.precision),
+            *(k, v, waves, sequences, layout),
+            over=k.count,
+            grain=cache.PAGE,
+            fan=spec.kv_heads,
+            scratch=16 * layout.padded_dim,
+        )
+        rows = rows or batch.every_row
+        plan, items = program.shared(("plan", spec, rows), lambda: self._plan(spec, sequences, rows, layout))
+        out = program.buffer(q.count, q.width)
+        program.call(
+            attention.attend(cache_.precision),
+            *(q, waves, sink_waves, spec.scale * math.log2(math.e), sequences, layout, plan),
+            *(attention.add_page(cache_.precision).address, out),
+            over=items,
+            fan=spec.kv_heads,
+            scratch=3 * (max(attention.TASK_ROWS, plan.group) + cache.STRIP_ROWS) * plan.row_bytes,
+        )
+        return out
+
+    def page_bytes(self, spec: AttentionSpec, precision: str) -> int:
+        if precision not in cache.PRECISIONS:
+            raise TransomError(f"kv_precision must be auto, {', '.join(cache.PRECISIONS)}, not {precision!r}")
+        return spec.kv_heads * cache.Cache.layout(spec.kv_heads, spec.head_dim, precision).part_bytes
+
+    def allocate_cache(self, spec: AttentionSpec, pages: int, precision: str) -> LayerCache:
+        memory = allocate(pages * self.page_bytes(spec, precision), huge=True).reshape(pages, -1)
+        layout = cache.Cache.layout(spec.kv_heads, spec.head_dim, precision)
+        return LayerCache(memory, layout._replace(address=memory.ctypes.data), precision)
+
+    def cache_precision(self, weight_precision: str) -> str:
+        return "float32" if weight_precision == "float32" else "int16"
+
+    def _rowwise(self, kernel: Native, *arguments: Any, count: Count, width: int) -> Buffer:
+        out = self.program.buffer(count, width)
+        self.program.call(kernel, *arguments, out, over=count, grain=rowwise.ROWS_PER_TASK)
+        return out
+
+    def _floats(self, values: Tensor, unit: int) -> int:
+        """The address of a float32 copy, with its last axis padded to a multiple of `unit`."""
+        padded = torch.nn.functional.pad(values.detach().float(), (0, -values.shape[-1] % unit))
+        return self.program.keep(padded.contiguous()).data_ptr()
+
+    def _packed(self, weight: Packed | Tensor) -> Packed:
+        if isinstance(weight, Tensor):
+            weight = pack(weight, "bfloat16" if weight.dtype == torch.bfloat16 else "float32", self.team)
+        return self.program.keep(weight)
+
+    def _weights(self, weight: Packed, bias: Tensor | None) -> products.Weights:
+        narrow = weight.format == "int4"
+        return products.Weights(
+            address=weight.panels.ctypes.data,
+            panel_bytes=weight.panels.shape[2],
+            panels=weight.panels.shape[1],
+            depth=weight.shape[2],
+            bias=0 if bias is None else self._floats(bias, PANEL),
+            tiles=self._tiles(weight.format),
+            widen=tiles.widen_panel.address if narrow else 0,
+            widened_tiles=self._tiles("int4-widened") if narrow else 0,
+        )
+
+    def _tiles(self, format_: str) -> int:
+        def addresses() -> np.ndarray:
+            return np.array([tiles.tile(format_, rows + 1).address for rows in range(TILE_ROWS)])
+
+        return self.program.shared(("tiles", format_), addresses).ctypes.data
+
+    def _input_buffer(self, count: Count, weight: Packed, repeats: int = 1) -> Buffer:
+        if weight.format in FLOAT_BYTES:
+            return self.program.buffer(count, weight.shape[2], repeats=repeats)
+        return self.program.buffer(count, _input_bytes(weight), np.uint8, repeats)
+
+    def _quantised(self, x: Buffer, weight: Packed) -> Buffer:
+        if weight.format in FLOAT_BYTES:
+            return x
+        out = self._input_buffer(x.count, weight)
+        arguments = (x, weight.balance.ctypes.data, quantise.quantise_block.address, out)
+        self.program.call(quantise.quantise_rows, *arguments, over=x.count, grain=rowwise.ROWS_PER_TASK)
+        return out
+
+    def _sort(self, tokens: Count, choice: Any, weight: Packed) -> tuple[products.Pairs, Count]:
+        program, experts = self.program, weight.shape[0]
+        chunk_rows = min(max(CHUNK_BYTES // _input_bytes(weight), 48), products.MAX_CHUNK) // TILE_ROWS * TILE_ROWS
+        nothing = Rows(0, 0, 1, tokens.address)
+        most = tokens.capacity * (choice[0].width if choice else 1)
+
+        def room() -> tuple[products.Pairs, Count]:
+            chunks = program.count(most)
+            return products.Pairs(*(program.memory(size * most) for size in (8, 4, 24)), chunks.address), chunks
+
+        def sort(pairs: products.Pairs, chunks: Count) -> tuple[products.Pairs, Count]:
+            arguments = (*(choice or (nothing, nothing)), experts, chunk_rows, pairs)
+            program.call(products.sort_pairs, *arguments, over=program.once, scratch=8 * experts)
+            return pairs, chunks
+
+        if choice:
+            return sort(*program.shared(("routed pairs", most), room))
+        return program.shared(("dense pairs", tokens, chunk_rows), lambda: sort(*room()))
+
+    def _project(self, x: Buffer, weight: Packed, bias: Any, pairs: products.Pairs, routed: bool, scale: float) -> Buffer:
+        out, panels = self.program.buffer(x.count, weight.shape[1]), weight.panels.shape[1]
+        span = min(max(panels // (TASKS_PER_THREAD * self.team.threads), 1), BLOCK // PANEL)
+        self.program.call(
+            products.project,
+            *(x, self._weights(weight, bias), pairs, routed, span, float(scale), out),
+            over=x.count,
+            grain=x.count.capacity,
+            fan=-(-panels // span),
+            scratch=_product_scratch(weight),
+        )
+        return out
+
+    def _waves(self, batch: Inputs, spec: AttentionSpec, limit: int) -> Buffer:
+        def record() -> Buffer:
+            frequencies = self.program.keep(np.array(spec.frequencies)).ctypes.data
+            arguments = (batch.positions.address, limit, frequencies, float(spec.amplitude))
+            return self._rowwise(cache.rotation, *arguments, count=batch.tokens.count, width=spec.head_dim)
+
+        return self.program.shared(("waves", spec.frequencies, spec.amplitude, limit), record)
+
+    def _plan(
+        self, spec: AttentionSpec, sequences: cache.Sequences, rows: Integers, layout: cache.Cache
+    ) -> tuple[Plan, Count]:
+        program, parts = self.program, attention.SHARED_SLOTS * spec.kv_heads
+        items = program.count(rows.count.capacity + attention.SHARED_SLOTS)
+        row_bytes = attention.QUERY + 4 * layout.padded_dim
+        plan = Plan(
+            items=program.memory(items.capacity * attention.ITEM_BYTES),
+            count=items.address,
+            rows=rows.address,
+            window=min(spec.window or ENDLESS, ENDLESS),
+            sinks=spec.sinks,
+            group=spec.heads // spec.kv_heads,
+            row_bytes=row_bytes,
+            shared=program.memory(parts * attention.SHARED_ROWS * row_bytes),
+            arrivals=program.memory(parts * 8),
+        )
+        spread_below = -(-TASKS_PER_THREAD * self.team.threads // spec.kv_heads) * max(attention.SHARED_ROWS // plan.group, 1)
+        program.call(attention.plan_attention, rows.count.address, sequences, spread_below, plan, over=program.once)
+        return plan, items
+
+
+def _input_bytes(weight: Packed) -> int:
+    depth = round_up(weight.shape[2], BLOCK)
+    return 4 * depth if weight.format in FLOAT_BYTES else depth // BLOCK * INPUT_BLOCK_BYTES
+
+
+def _product_scratch(weight: Packed) -> int:
+    return products.WIDENED + panel_bytes("int4-widened", weight.shape[2]) + 64

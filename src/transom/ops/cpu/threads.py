@@ -1,0 +1,121 @@
+"""Running a list of steps on several threads, with no Python between them.
+
+The calling thread leads: it opens one step at a time on a shared board, and takes tasks like any other. A step ends
+when its tasks are done, not when every thread has arrived, so a thread that has lost its core delays nobody unless
+it holds a task.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numba import types
+
+from transom.ops.cpu.compiler import Native, helper
+from transom.ops.cpu.memory import allocate, round_up
+from transom.ops.cpu.vector import fetch_add, invoke, observe, pause, publish, read, write
+
+# A step is five integers: kernel, arguments, count, grain, fan. It has ceil(*count / grain) * fan tasks.
+STEP_BYTES = 40
+# Byte offsets on the board. Counters that different threads wait on lie in different cache lines.
+UNCLAIMED, KERNEL, ARGUMENTS, TASKS, SCRATCH, SCRATCH_BYTES, DONE, RUNNING = 0, 8, 16, 24, 32, 40, 128, 256
+SPINS, YIELDS, NAPS = 1000, 1500, 20  # a waiting thread spins about 20 us, yields about 1 ms, then naps
+
+_yield = types.ExternalFunction("sched_yield", types.int32())
+_sleep = types.ExternalFunction("usleep", types.int32(types.int64))
+
+
+@helper
+def _take_tasks(board: int, thread: int) -> bool:
+    """Work until no task is unclaimed. The board cannot change while this thread holds tasks that it has not reported."""
+    done = 0
+    while observe(board + UNCLAIMED) > 0:
+        left = fetch_add(board + UNCLAIMED, -1)
+        if left <= 0:
+            break
+        scratch = read("int64", board + SCRATCH) + thread * read("int64", board + SCRATCH_BYTES)
+        task = read("int64", board + TASKS) - left
+        invoke(read("int64", board + KERNEL), read("int64", board + ARGUMENTS), task, scratch)
+        done += 1
+    if done:
+        fetch_add(board + DONE, done)
+    return done > 0
+
+
+@helper
+def _wait(round_: int) -> None:
+    if round_ < SPINS:
+        pause()
+    elif round_ < SPINS + YIELDS:
+        _yield()
+    else:
+        _sleep(50)  # an idle core lets the system move a waiting thread onto it
+
+
+@Native
+def _lead(board: int, steps: int, count: int) -> None:
+    for step in range(steps, steps + count * STEP_BYTES, STEP_BYTES):
+        function, arguments = read("int64", step, 0), read("int64", step, 1)
+        tasks = -(-read("int64", read("int64", step, 2)) // read("int64", step, 3)) * read("int64", step, 4)
+        if tasks == 1:
+            invoke(function, arguments, 0, read("int64", board + SCRATCH))
+        elif tasks:
+            write("int64", board + KERNEL, 0, function)
+            write("int64", board + ARGUMENTS, 0, arguments)
+            write("int64", board + TASKS, 0, tasks)
+            target = observe(board + DONE) + tasks
+            publish(board + UNCLAIMED, tasks)
+            _take_tasks(board, np.int64(0))
+            idle = np.int64(0)
+            while observe(board + DONE) < target:
+                _wait(idle)
+                idle += 1
+
+
+@Native
+def _follow(board: int, thread: int) -> None:
+    """Stay for the next run, which in decoding follows at once; leave when none comes."""
+    idle = np.int64(0)
+    while idle < SPINS + YIELDS + NAPS or observe(board + RUNNING):
+        if _take_tasks(board, thread):
+            idle = 0
+        else:
+            _wait(idle)
+            idle += 1
+
+
+class Team:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._board = allocate(512).view(np.int64)
+        self._address = self._board.ctypes.data
+        self._scratch = allocate(0)
+        self._pool = ThreadPoolExecutor(threads, "transom-kernels")
+        self._parked = list(range(1, threads))
+        self._parking, self._leading = threading.Lock(), threading.Lock()
+
+    def run(self, steps: np.ndarray, scratch_bytes: int) -> None:
+        """Run steps [count, 5] in order. The interpreter's lock is free meanwhile."""
+        lead, follow = _lead.compiled.ctypes, _follow.compiled.ctypes
+        with self._leading:
+            if scratch_bytes > self._board[SCRATCH_BYTES // 8]:
+                scratch_bytes = round_up(scratch_bytes, 4096)
+                self._scratch = allocate(scratch_bytes * self.threads)
+                self._board[[SCRATCH // 8, SCRATCH_BYTES // 8]] = self._scratch.ctypes.data, scratch_bytes
+            try:
+                with self._parking:
+                    self._board[RUNNING // 8] = 1
+                    while self._parked:
+                        self._pool.submit(self._work, follow, self._parked.pop())
+                lead(self._address, steps.ctypes.data, len(steps))
+            finally:
+                self._board[RUNNING // 8] = 0
+
+    def _work(self, follow: Callable[[int, int], None], thread: int) -> None:
+        while True:
+            follow(self._address, thread)
+            with self._parking:
+                if not self._board[RUNNING // 8]:
+                    self._parked.append(thread)
+                    return

@@ -1,0 +1,133 @@
+"""The innermost products: a few rows of inputs by one panel of weights, with the sums held in registers.
+
+Every tile is `tile(panel, inputs, depth, out, ahead, pace)`. `inputs` lists the rows' addresses, and `out` is float32
+with OUT_STRIDE bytes a row. For each 64 bytes of weights that it reads, a tile prefetches `ahead` and moves it on by
+`pace`, so the tiles that share a panel fetch the next one between them.
+"""
+
+from functools import cache
+from typing import Any
+
+from transom.ops.cpu import vector as v
+from transom.ops.cpu.compiler import Native
+from transom.ops.cpu.formats import (
+    BLOCK,
+    FLOAT_BYTES,
+    GROUP,
+    GROUPS,
+    INPUT_BLOCK_BYTES,
+    INPUT_OFFSET_TOTAL,
+    INPUT_OFFSETS,
+    INPUT_SCALE,
+    INTEGER_FORMATS,
+    LEVELS,
+    PANEL,
+    TILE_REGISTERS,
+)
+from transom.ops.cpu.isa import ISA
+from transom.ops.cpu.tracing import Tile, traced
+
+OUT_STRIDE = 4 * BLOCK + 64  # off a power of two, so that a tile's rows fall in different cache sets
+STEP_BYTES = 4 * PANEL  # four int8 weights of every column
+
+
+@cache
+def tile(format_: str, rows: int) -> Native:
+    return (_float_tile if format_ in FLOAT_BYTES else _integer_tile)(format_, rows)
+
+
+def _float_tile(format_: str, rows: int) -> Native:
+    step_bytes = PANEL * FLOAT_BYTES[format_]
+
+    def tile(panel: int, inputs: int, depth: int, out: int, ahead: int, pace: int) -> None:
+        x, total = v.listed_rows(inputs, rows), v.zeros("float32", rows, TILE_REGISTERS)
+        for index in range(depth):
+            total = _add_input(format_, total, panel + index * step_bytes, x, index, ahead, pace)
+            ahead += pace * step_bytes >> 6
+        v.store("float32", v.strided_rows(out, OUT_STRIDE, rows), total)
+
+    return Native(tile)
+
+
+@traced
+def _add_input(format_: str, total: Any, weights: Any, x: Any, index: Any, ahead: Any, pace: Any) -> Any:
+    for line in range(-(-PANEL * FLOAT_BYTES[format_] // 64)):
+        v.prefetch(ahead + pace * line)
+    return v.fma(v.load(format_, weights, TILE_REGISTERS), v.broadcast("float32", x + 4 * index), total)
+
+
+def _integer_tile(format_: str, rows: int) -> Native:
+    block_bytes = INTEGER_FORMATS[format_].block_bytes
+
+    def tile(panel: int, inputs: int, depth: int, out: int, ahead: int, pace: int) -> None:
+        x, total = v.listed_rows(inputs, rows), v.zeros("float32", rows, TILE_REGISTERS)
+        for index in range((depth + BLOCK - 1) // BLOCK):
+            block, at = panel + index * block_bytes, index * INPUT_BLOCK_BYTES
+            sums = v.zeros("int32", rows, TILE_REGISTERS)
+            for group in range(GROUPS):
+                sums = _add_group(format_, sums, block, x, at, group, ahead, pace)
+            total = _add_block(format_, total, sums, block, x, at, ahead, pace)
+            ahead += pace * block_bytes >> 6
+        v.store("float32", v.strided_rows(out, OUT_STRIDE, rows), total)
+
+    return Native(tile)
+
+
+def _weight_steps(bits: int, codes: Any) -> list[Tile]:
+    """The steps of four inputs that STEP_BYTES of codes hold, as the bytes that the dot product takes."""
+    packed = v.load("int32", codes, TILE_REGISTERS)
+    if bits == 8:
+        return [packed]
+    table = [level + ISA.weight_zero for level in LEVELS]
+    return [v.look_up(table, nibbles & 0x0F0F0F0F) for nibbles in (packed, packed >> 4)]
+
+
+@traced
+def _add_group(format_: str, total: Any, block: Any, x: Any, at: Any, group: Any, ahead: Any, pace: Any) -> Any:
+    form = INTEGER_FORMATS[format_]
+    group_bytes = form.factors_at // GROUPS
+    sums = total
+    if apart := form.factors or ISA.narrow:
+        sums = v.broadcast("int32", x + (at + group * 4 + INPUT_OFFSETS)) if ISA.weight_zero else v.zeros("int32")
+    x = x + (at + group * GROUP)
+    for offset in range(0, group_bytes, STEP_BYTES):
+        for line in range(offset // 64, (offset + STEP_BYTES) // 64):
+            v.prefetch(ahead + pace * (group * (group_bytes // 64) + line))
+        for weights in _weight_steps(form.bits, block + group * group_bytes + offset):
+            sums = v.dot_bytes(sums, weights, v.broadcast("int32", x))
+            x = x + 4
+    if form.factors:
+        return v.add_multiple(total, sums, v.load("int8", block + group * PANEL + form.factors_at, TILE_REGISTERS))
+    return v.add_multiple(total, sums, v.zeros("int32") + 1) if apart else sums
+
+
+@traced
+def _add_block(format_: str, total: Any, sums: Any, block: Any, x: Any, at: Any, ahead: Any, pace: Any) -> Any:
+    form = INTEGER_FORMATS[format_]
+    for line in range(form.factors_at // 64, -(-form.block_bytes // 64)):
+        v.prefetch(ahead + pace * line)
+    if ISA.weight_zero and not (form.factors or ISA.narrow):
+        sums = sums + v.broadcast("int32", x + (at + INPUT_OFFSET_TOTAL))
+    scales = v.load("bfloat16", block + form.scales_at, TILE_REGISTERS) * v.broadcast("float32", x + (at + INPUT_SCALE))
+    return v.fma(v.to_float(sums), scales, total)
+
+
+_NARROW, _WIDE = INTEGER_FORMATS["int4"], INTEGER_FORMATS["int4-widened"]
+_NARROW_CODES, _NARROW_BLOCK, _WIDE_BLOCK = _NARROW.factors_at, _NARROW.block_bytes, _WIDE.block_bytes
+
+
+@Native
+def widen_panel(panel: int, depth: int, target: int) -> None:
+    """Look up an int4 panel's levels once, for all the tiles that will read it."""
+    for index in range((depth + BLOCK - 1) // BLOCK):
+        narrow, wide = panel + index * _NARROW_BLOCK, target + index * _WIDE_BLOCK
+        for offset in range(0, _NARROW_CODES, STEP_BYTES):
+            _widen_steps(narrow + offset, wide + 2 * offset)
+        for offset in range(0, _NARROW_BLOCK - _NARROW_CODES, v.REGISTER):
+            v.store("int32", wide + 2 * _NARROW_CODES + offset, v.load("int32", narrow + _NARROW_CODES + offset))
+
+
+@traced
+def _widen_steps(codes: Any, target: Any) -> None:
+    for index, weights in enumerate(_weight_steps(4, codes)):
+        v.store("int32", target + index * STEP_BYTES, weights)
