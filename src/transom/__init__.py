@@ -7,11 +7,13 @@ from transom.errors import TransomError
 
 if TYPE_CHECKING:
     from transom import nn
+    from transom.engine import Sampling
+    from transom.llm import LLM, Completion
 
-__all__ = ["TransomError", "nn"]
+__all__ = ["LLM", "Completion", "Sampling", "TransomError", "nn"]
 
 # Imported on first use, so that `transom --help` does not wait for PyTorch.
-_HOMES: dict[str, str] = {}
+_HOMES = {"LLM": "transom.llm", "Completion": "transom.llm", "Sampling": "transom.engine"}
 
 
 def __getattr__(name: str) -> Any:

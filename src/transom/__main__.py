@@ -1,0 +1,4 @@
+from transom.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from transom.cli.options import AsJson, Encoding, ModelOptions
+from transom.cli.terminal import progress
+
+
+def evaluate(
+    model: ModelOptions,
+    data: Annotated[Path, typer.Option(help="A text or PDF file.")],
+    against: Annotated[
+        str | None, typer.Option(metavar="PRECISION", help="Also compare with the model at this precision.")
+    ] = None,
+    seq_len: Annotated[int, typer.Option(min=2, help="Tokens in a chunk.")] = 512,
+    chunks: Annotated[int | None, typer.Option(min=1, help="Chunks to score.", show_default="all")] = None,
+    skip: Annotated[
+        int | None, typer.Option(min=0, help="Positions of each chunk that are not scored.", show_default="half")
+    ] = None,
+    encoding: Encoding = "utf-8",
+    as_json: AsJson = False,
+) -> None:
+    """Measure perplexity, and the divergence from another precision."""
+    from transom.analysis.quality import compare, split_chunks, summarise
+    from transom.text import read_document
+
+    text = read_document(data, encoding)
+    model = replace(model, prefix_cache=False)
+    llm = model.load()
+    corpus = split_chunks(llm.require_tokenizer(), text, seq_len, chunks, skip)
+    base = replace(model, precision=against, kv_precision="auto").load() if against else None
+    quality = summarise(progress(compare(corpus, llm, base), corpus.scored_tokens, "Scoring"))
+    if as_json:
+        facts = {"model": llm.name, "precision": llm.precision, "chunks": len(corpus.chunks), "seq_len": seq_len}
+        print(json.dumps(facts | {name: value for name, value in asdict(quality).items() if value is not None}))
+        return
+    print(f"perplexity       {quality.perplexity:.4f} over {quality.tokens:,} tokens")
+    if base:
+        print(f"at {base.precision:<13} {quality.base_perplexity:.4f}")
+        print(f"KL divergence    {quality.kl_divergence:.6f}")
+        print(f"top-1 agreement  {quality.top1_agreement:.2%}")

@@ -1,0 +1,59 @@
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from transom.cli.options import AsJson, Encoding, ModelOptions, SamplingOptions
+from transom.cli.terminal import show
+from transom.errors import TransomError
+
+
+def generate(
+    model: ModelOptions,
+    sampling: SamplingOptions,
+    prompt: Annotated[str | None, typer.Argument(help="Read from standard input if left out, or if it is -.")] = None,
+    file: Annotated[
+        list[Path] | None, typer.Option("--file", "-f", help="A text or PDF file to put first; - is standard input.")
+    ] = None,
+    encoding: Encoding = "utf-8",
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat format.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Answer one prompt."""
+    if raw and system is not None:
+        raise TransomError("--system is part of the chat format, which --raw skips; drop one of them")
+    documents = [_read(path, encoding) for path in file or ()]
+    if prompt == "-" or (prompt is None and not documents and not sys.stdin.isatty()):
+        prompt = _read(Path("-"), encoding)
+    if not documents and not (prompt or "").strip():
+        raise TransomError("the prompt is empty; give one as an argument, on standard input or with --file")
+    llm = model.load()
+    tokenizer = llm.require_tokenizer()
+    if raw:
+        documents = [tokenizer.quote(document) for document in documents]
+    elif not tokenizer.has_chat_format:
+        raise TransomError(f"{llm.name} has no chat format; add --raw to continue the text as it is")
+    parts = [*documents, prompt] if prompt else documents
+    text = "\n\n".join([*(part.rstrip("\n") for part in parts[:-1]), parts[-1]])
+    messages = [{"role": "system", "content": system}] if system is not None else []
+    stream = llm.stream(text if raw else [*messages, {"role": "user", "content": text}], sampling.build())
+    if not as_json:
+        show(stream)
+        return
+    for _ in stream:
+        pass
+    assert stream.completion
+    shown = ("text", "token_ids", "finish_reason", "prompt_tokens", "cached_tokens")
+    print(json.dumps({name: value for name, value in asdict(stream.completion).items() if name in shown}))
+
+
+def _read(path: Path, encoding: str) -> str:
+    from transom.text.documents import MAX_FILE_BYTES, parse_document, read_document
+
+    if path == Path("-"):
+        return parse_document(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "Standard input", encoding)
+    return read_document(path, encoding)

@@ -1,0 +1,111 @@
+"""Holds the cache, lays a step's pieces out as a batch, and runs the model on it."""
+
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate, chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from transom.batch import Batch, PageTable
+from transom.engine.pages import Group, Pages, pages_in_view
+from transom.engine.request import Request, Trace
+from transom.engine.scheduler import Limits, Piece
+from transom.errors import TransomError
+from transom.nn import Model
+
+
+def cache_sizes(model: Model, precision: str, memory: int, limits: Limits, spare: int) -> dict[int | None, int]:
+    """The pages for each window: equally many, except that a window takes no more than it could ever use."""
+    config, size = model.config, model.ops.page_size
+    page_bytes: Counter[int | None] = Counter()
+    for spec in model.attention_specs:
+        page_bytes[spec.window] += model.ops.page_bytes(spec, precision)
+    if memory < page_bytes.total():
+        raise TransomError(f"the cache needs at least {page_bytes.total():,} bytes; raise cache_memory")
+
+    def useful(window: int | None) -> int:
+        each = pages_in_view(window or config.context, config.sinks, size) + 1
+        return limits.running * each + (limits.tokens + spare) // size
+
+    sizes = {}
+    for window in sorted(page_bytes, key=useful):
+        sizes[window] = min(useful(window), memory // page_bytes.total())
+        memory -= sizes[window] * page_bytes.pop(window)
+    return sizes
+
+
+class Runner:
+    def __init__(self, model: Model, pages: Pages, precision: str, max_tokens: int) -> None:
+        self.device, self.groups, self.top_k = model.ops.device, pages.groups, model.config.top_k
+        sizes = {group.window: group.pool.size for group in self.groups}
+        cache = [model.ops.allocate_cache(spec, sizes[spec.window], precision) for spec in model.attention_specs]
+
+        def step(batch: Batch) -> list[Tensor]:
+            hidden, routings = model(batch, cache)
+            return [model.logits(hidden), *(r.experts for r in routings), *(r.gates for r in routings)]
+
+        self._step = model.ops.capture(step, max_tokens)
+        self._experts: list[np.ndarray] = []  # of the last step: [tokens, top_k] per sparse layer
+        self._gates: Sequence[Tensor] = []
+        self._outputs = array("q")
+        self._sparse = {index: layer.experts for index, layer in enumerate(model.config.layers) if layer.experts > 1}
+        self._offsets = np.array([0, *accumulate(self._sparse.values())])  # where each layer's experts start in _load
+        self._load = np.zeros(self._offsets[-1], np.int64)
+
+    def run(self, pieces: Sequence[Piece]) -> np.ndarray:
+        """Return the float32 logits [outputs, vocab] of the pieces in order, valid until the next run."""
+        logits, *routes = self._step(self._batch(pieces))
+        if layers := len(self._sparse):
+            self._experts, self._gates = [_array(experts) for experts in routes[:layers]], routes[layers:]
+            offsets = self._offsets[:-1].repeat([experts.size for experts in self._experts])
+            self._load += np.bincount(np.concatenate(self._experts).ravel() + offsets, minlength=len(self._load))
+        return _array(logits)
+
+    def trace(self, logits: np.ndarray, outputs: slice) -> Trace:
+        """A copy of what the last run computed for some of its output rows."""
+        rows = np.asarray(self._outputs[outputs])
+
+        def gather(layers: list[np.ndarray], dtype: type) -> np.ndarray:
+            # The last block routes only the outputs.
+            chosen = [layer[outputs if len(layer) == len(logits) else rows] for layer in layers]
+            return np.array(chosen, dtype).reshape(len(layers), len(rows), self.top_k)
+
+        gates = [_array(layer) for layer in self._gates]
+        return Trace(logits[outputs].copy(), gather(self._experts, np.int64), gather(gates, np.float32))
+
+    @property
+    def expert_load(self) -> dict[int, list[int]]:
+        """For each sparse layer, by its number, the tokens that each expert has taken so far."""
+        loads = np.split(self._load, self._offsets[1:])
+        return {layer: load.tolist() for layer, load in zip(self._sparse, loads, strict=False)}
+
+    def _batch(self, pieces: Sequence[Piece]) -> Batch:
+        tokens, positions, starts, outputs = array("i"), array("q"), array("q", [0]), array("q")
+        for request, start, count, wanted, draft in pieces:
+            tokens.extend(chain(request.tokens[start : start + count], draft))
+            positions.extend(range(start, start + count))
+            starts.append(len(tokens))
+            outputs.extend(range(len(tokens) - wanted, len(tokens)))
+        self._outputs = outputs
+        tables = {group.window: self._table(group, [piece.request for piece in pieces]) for group in self.groups}
+        return Batch(self._tensor(tokens), self._tensor(positions), self._tensor(starts), self._tensor(outputs), tables)
+
+    def _table(self, group: Group, requests: list[Request]) -> PageTable:
+        rows = [group.rows[request] for request in requests]
+        pages = np.zeros((len(rows), max(len(row.pages) for row in rows)), np.int64)
+        for index, row in enumerate(rows):
+            pages[index, : len(row.pages)] = row.pages
+        return PageTable(self._tensor(pages), self._tensor([row.skipped for row in rows]))
+
+    def _tensor(self, values: Sequence[int] | np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(np.array(values, np.int64))
+        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    if tensor.dtype is torch.bfloat16:
+        tensor = tensor.float()
+    return (tensor if tensor.is_cpu else tensor.cpu()).numpy()

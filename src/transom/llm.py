@@ -1,0 +1,188 @@
+"""`LLM`: a checkpoint, its tokenizer and an engine behind one object."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+import torch
+
+from transom import host, ops
+from transom.checkpoint import choose_precision, load_model, open_checkpoint
+from transom.config import ModelConfig, require_positive
+from transom.engine import Engine, Request, Sampling, Trace
+from transom.engine.completion import Collector, Completion, Stream
+from transom.engine.pages import REUSE_TOKENS
+from transom.engine.sampler import log_softmax
+from transom.engine.shared import SharedEngine
+from transom.errors import TransomError
+from transom.text import Tokenizer, load_tokenizer, prepare_chat
+
+Prompt = str | Sequence[int]
+Json = Mapping[str, Any]
+
+WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1.1, "int4": 0.6}  # with scales, roughly
+
+
+class Routes(NamedTuple):
+    experts: torch.Tensor  # [sparse layers, tokens, top_k], best first
+    gates: torch.Tensor  # [sparse layers, tokens, top_k]
+
+
+class LLM:
+    """A model ready to generate and score. Calls from several threads share its steps.
+
+    Methods take the fields of `Sampling` as keywords, or a `Sampling`, or both.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        precision: str = "auto",
+        device: str = "cpu",
+        kernels: str = "auto",
+        threads: int | None = None,
+        prefix_cache: bool = True,
+        speculate: bool = True,
+        kv_precision: str = "auto",
+        window: int | None = None,
+        sinks: int = 0,
+        cache_memory: int | None = None,
+        reuse_tokens: int = REUSE_TOKENS,
+    ) -> None:
+        require_positive(threads=threads, window=window, cache_memory=cache_memory, reuse_tokens=reuse_tokens)
+        kernel_set = ops.select(kernels, device, threads)
+        self.name = str(model)
+        self.precision = choose_precision(precision, kernel_set)
+        self.kernels = kernel_set.name
+        self.kv_precision = kernel_set.cache_precision(self.precision) if kv_precision == "auto" else kv_precision
+        checkpoint = open_checkpoint(model)
+        self.config = checkpoint.config.with_window(window, sinks)
+        self._path = checkpoint.path
+        self.tokenizer = load_tokenizer(self._path) if (self._path / "tokenizer.json").exists() else None
+        self.engine = Engine(
+            load_model(checkpoint, kernel_set, self.precision, self.config),
+            self.tokenizer,
+            cache_memory=cache_memory or _spare_memory(self.config, self.precision),
+            kv_precision=self.kv_precision,
+            end_tokens=checkpoint.end_tokens,
+            sampling_defaults=checkpoint.sampling_defaults,
+            prefix_cache=prefix_cache,
+            reuse_tokens=reuse_tokens,
+            speculate=speculate,
+        )
+        self._shared = SharedEngine(self.engine)
+
+    @overload
+    def generate(self, prompts: Prompt, sampling: Sampling | None = None, **options: Any) -> Completion: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: Sampling | Sequence[Sampling] | None = None, **options: Any
+    ) -> list[Completion]: ...
+
+    def generate(self, prompts: Any, sampling: Any = None, **options: Any) -> Completion | list[Completion]:
+        """Continue a list of prompts, each text or token ids, in one batch. One prompt alone gives one completion."""
+        prompts = _plain(prompts)
+        if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], Integral)):
+            return self.generate([prompts], sampling, **options)[0]
+        samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
+        if len(samplings) != len(prompts):
+            raise TransomError(f"there are {len(prompts)} prompts and {len(samplings)} samplings; give one for each")
+        pairs = zip(prompts, samplings, strict=True)
+        return self._complete([self.engine.prepare(self.encode(p), _merged(each, options)) for p, each in pairs])
+
+    def chat(
+        self,
+        messages: Sequence[Json],
+        sampling: Sampling | None = None,
+        *,
+        tools: Sequence[Json] | None = None,
+        tool_choice: str | Json | None = None,
+        response_format: Json | None = None,
+        **options: Any,
+    ) -> Completion:
+        """The next turn of a conversation. Messages, tools and formats are spelled as in OpenAI's API."""
+        prompt = prepare_chat(self.require_tokenizer(), messages, tools, tool_choice, response_format)
+        request = self.engine.prepare(prompt.token_ids, _merged(sampling, options), prompt.constraint())
+        [raw] = self._complete([request])
+        reply = prompt.parse(raw.token_ids, raw.text)
+        reason = reply.finish_reason(raw.finish_reason)
+        return replace(raw, text=reply.content, tool_calls=reply.tool_calls, finish_reason=reason)
+
+    def stream(self, prompt: Prompt | Sequence[Json], sampling: Sampling | None = None, **options: Any) -> Stream:
+        """The text that continues a prompt, or answers a list of messages, as it comes."""
+        tokenizer, items = self.require_tokenizer(), _plain(prompt)
+        is_chat = isinstance(items, list) and any(isinstance(item, Mapping) for item in items[:1])
+        tokens = tokenizer.encode_chat(items) if is_chat else self.encode(items)
+        request = self.engine.prepare(tokens, _merged(sampling, options))
+        return Stream(self._shared.run([request]), trim=is_chat and tokenizer.leading_space)
+
+    def logprobs(self, prompt: Prompt) -> torch.Tensor:
+        """float32 [tokens, vocab]: row i is the distribution after token i."""
+        tokens = self.encode(prompt)
+        rows = self.iter_logprobs(tokens)
+        return torch.from_numpy(np.fromiter(rows, np.dtype((np.float32, self.config.vocab_size)), len(tokens)))
+
+    def iter_logprobs(self, prompt: Prompt, start: int = 0) -> Iterator[np.ndarray]:
+        """The rows of `logprobs` from `start` on, one at a time, so that a long text needs little memory."""
+        traces = self._traces(prompt, start)
+        return (log_softmax(row) for trace in traces for row in trace.logits)
+
+    def routes(self, prompt: Prompt) -> Routes:
+        """The experts that each token visits, and their gates."""
+        parts = [(trace.experts, trace.gates) for trace in self._traces(prompt, 0)]
+        return Routes(*(torch.from_numpy(np.concatenate(part, axis=1)) for part in zip(*parts, strict=True)))
+
+    def encode(self, prompt: Prompt) -> Sequence[int]:
+        """Text gets the model's start token; token ids are taken as they are."""
+        if not isinstance(prompt, str):
+            return _plain(prompt)
+        return self.require_tokenizer().encode(prompt) if prompt else []
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise TransomError(f"{self._path} has no tokenizer.json; copy the model's there, or use token ids")
+        return self.tokenizer
+
+    def _complete(self, requests: list[Request]) -> list[Completion]:
+        collectors = {request: Collector() for request in requests}
+        updates = self._shared.run(requests)
+        try:
+            for update in updates:
+                collectors[update.request].add(update)
+        finally:
+            updates.close()
+        return [collector.completion for collector in collectors.values() if collector.completion]
+
+    def _traces(self, prompt: Prompt, start: int) -> Iterator[Trace]:
+        request = self.engine.prepare(self.encode(prompt), Sampling(max_tokens=0), trace_from=start)
+        return (update.trace for update in self._shared.run([request]) if update.trace)
+
+
+def _plain(value: Any) -> Any:
+    """Arrays, tensors and other collections as lists."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.tolist()
+    if isinstance(value, bytes | Mapping):
+        raise TransomError(f"a prompt is text or a list of token ids, not {type(value).__name__}")
+    return value if isinstance(value, str | list) or not hasattr(value, "__iter__") else list(value)
+
+
+def _merged(sampling: Sampling | None, options: Mapping[str, Any]) -> Sampling:
+    known = [field.name for field in fields(Sampling)]
+    if unknown := options.keys() - known:
+        raise TransomError(f"{min(unknown)} is not a sampling option; the options are {', '.join(known)}")
+    return replace(sampling, **options) if sampling else Sampling(**options)
+
+
+def _spare_memory(config: ModelConfig, precision: str) -> int:
+    """Half of what the weights leave. It is only reserved: a page takes memory when it is first used."""
+    attention = 2 * (config.heads + config.kv_heads) * config.head_dim
+    rows = sum(attention + (2 + config.gated) * layer.hidden * layer.experts for layer in config.layers)
+    weights = (rows + (2 - config.tied_embeddings) * config.vocab_size) * config.dim * WEIGHT_BYTES[precision]
+    memory = host.usable_memory()
+    return int(max(memory - weights, memory / 16) / 2)
