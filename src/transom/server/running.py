@@ -1,0 +1,116 @@
+"""A server's life: take the port, answer, drain, stop."""
+
+import asyncio
+import ipaddress
+import socket
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Self
+
+import uvicorn
+
+from transom.engine import Engine
+from transom.errors import TransomError
+from transom.server.app import create_app
+from transom.server.errors import ApiError
+from transom.server.settings import Settings
+from transom.server.worker import Worker
+
+_LAST_WORDS_SECONDS = 5  # for sending errors to the requests that outlast the drain
+
+
+class Server:
+    """Takes its port at once, so that a wrong address is refused before a model is loaded."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._socket = _listen(settings)
+        self._http: _Http | None = None
+        host, port = self._socket.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._socket.close()
+
+    def run(self, engine: Engine, name: str, ready: Callable[[], object] = lambda: None) -> None:
+        """Answers until SIGTERM, Ctrl-C or `stop`. Raises if the engine fails. Nothing else may use it meanwhile."""
+        worker = Worker(engine, self.settings.max_queue)
+        app = create_app(engine, worker, self.settings.served_name or name, self.settings)
+        config = uvicorn.Config(
+            app,
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=75,  # longer than clients and proxies keep theirs, or they send into a closing socket
+        )
+        self._http = _Http(config, worker, self.settings.drain_seconds, ready)
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(0.0005)  # how long the engine waits for the interpreter, after each kernel, at worst
+        try:
+            self._http.run([self._socket])
+        finally:
+            sys.setswitchinterval(interval)
+        if worker.crash:
+            raise TransomError(f"the engine failed with {type(worker.crash).__name__}; start the server again")
+
+    def stop(self) -> None:
+        """From any thread: finish the open requests, then return from `run`. A second call ends them with an error."""
+        if self._http:
+            self._http.handle_exit(0, None)
+
+
+class _Http(uvicorn.Server):
+    def __init__(
+        self, config: uvicorn.Config, worker: Worker, drain_seconds: float, ready: Callable[[], object]
+    ) -> None:
+        super().__init__(config)
+        self._worker, self._drain_seconds, self._ready = worker, drain_seconds, ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.start()
+        await super().startup(sockets)
+        self._ready()
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._worker.crash is not None
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, does not raise the signal again afterwards: a finished drain is a success."""
+        if self.should_exit:
+            self._drain_seconds = 0
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        closing, began = asyncio.create_task(super().shutdown(sockets)), loop.time()
+        while not (closing.done() or self._worker.crash) and loop.time() < began + self._drain_seconds:
+            await asyncio.wait([closing], timeout=0.1)
+        self._worker.refuse_all(ApiError(503, "The server is stopping; send the request again.", "server_stopping"))
+        await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
+        await self._worker.stop()
+
+
+def _listen(settings: Settings) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0])  # IPv4 first
+        if not (settings.api_key or settings.allow_no_key or ipaddress.ip_address(address[0]).is_loopback):
+            raise TransomError(
+                f"other machines could reach {settings.host}; set --api-key or TRANSOM_API_KEY, or pass --allow-no-key"
+            )
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise TransomError(
+            f"cannot listen on {settings.host}:{settings.port}: {reason}; change --host or --port"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it: tokens leave at once
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # closing a socket waits for its client to read; this ends the wait
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * settings.stall_seconds))
+    return listener
