@@ -84,6 +84,20 @@ def test_a_window_and_sinks_take_a_model_past_its_context(kernels, tmp_path):
     assert again.logprobs[0].logprob == pytest.approx(expected[389].max().item(), abs=1e-3)
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_batching_reuse_and_drafts_change_no_bit_of_a_result(written, precision):
+    prompts = [tokens(4, 1) * 40, tokens(4, 1) * 35 + tokens(9, 2), tokens(70, 3)]
+    settings = [replace(GREEDY, max_tokens=80, logprobs=2), Sampling(seed=3, top_p=0.9, max_tokens=40, logprobs=2)]
+    settings.append(replace(settings[0], logit_bias={9: 100}))  # repeats itself, so it is certain to be drafted
+    plain = LLM(written[0], precision=precision, prefix_cache=False, speculate=False)
+    llm = LLM(written[0], precision=precision)
+    llm.engine.speculator.observe = lambda *_: None  # the machine's timings must not decide whether to draft
+    alone = [plain.generate(*pair).logprobs for pair in zip(prompts, settings, strict=True)]
+    assert [completion.logprobs for completion in llm.generate(prompts, settings)] == alone
+    assert llm.engine.stats().accepted_tokens
+    assert llm.engine.stats().prefix_hit_tokens
+
+
 def test_routes_are_those_of_transformers(llm, written):
     text = tokens(300)
     logits = torch.stack(written[1](torch.tensor([text]), output_router_logits=True).router_logits)

@@ -77,7 +77,7 @@ class LLM:
         self._shared = SharedEngine(self.engine)
 
     @overload
-    def generate(self, prompts: Prompt, sampling: Sampling | None = None, **options: Any) -> Completion: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: Prompt, sampling: Sampling | None = None, **options: Any) -> Completion: ...
 
     @overload
     def generate(

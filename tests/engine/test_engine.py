@@ -116,6 +116,7 @@ def test_drafts_change_nothing_across_the_edge_of_the_window(temperature, right)
 def test_a_copy_of_the_prompt_is_drafted_and_still_stops_at_its_end_token():
     passage = list(range(10, 90))
     engine = force(engine_for(end_tokens={70}), passage + [0] * 40)
+    engine.speculator.observe = lambda *_: None  # the machine's timings must not decide whether to draft
     assert generate(engine, [*passage, 5], temperature=0).token_ids == passage[:61]
     assert engine.stats().accepted_tokens > 30
 
@@ -129,6 +130,11 @@ def test_a_seed_gives_the_same_tokens_in_any_company(seed):
         seeded = engine.add(PROMPT, Sampling(max_tokens=16, seed=seed))
         assert finish(engine, seeded, *others)[0].token_ids == alone
         assert bool(seeded.preemptions) == (pages == 16)
+
+
+def test_a_prompt_can_be_read_a_token_at_a_time_after_decoding():
+    engine = engine_for(limits=Limits(tokens=1), prefix_cache=False)
+    assert generate(engine, max_tokens=3, seed=0) == generate(engine, max_tokens=3, seed=0)
 
 
 def test_unseeded_repeats_differ():

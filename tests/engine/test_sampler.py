@@ -14,23 +14,9 @@ def draws(logits, count, **options):
     return [chooser.choose(logits, position) for position in range(count)]
 
 
-@pytest.mark.parametrize("spread", [0.3, 4])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"temperature": 0.7},
-        {"top_p": 0.9},
-        {"top_p": 0.05},
-        {"top_k": 600},
-        {"min_p": 0.4},
-        {"temperature": 1.5, "top_k": 900, "top_p": 0.8, "min_p": 0.01, "repetition_penalty": 1.7},
-    ],
-)
-def test_tokens_follow_the_distribution_that_transformers_samples(options, spread, monkeypatch):
+def expected_shares(logits, prompt, options):
     from transformers.generation import logits_process as warp
 
-    logits = np.random.default_rng(0).normal(0, spread, 3000).astype(np.float32)
-    prompt = list(range(0, 3000, 7))
     stages = {
         "repetition_penalty": warp.RepetitionPenaltyLogitsProcessor,
         "temperature": warp.TemperatureLogitsWarper,
@@ -38,17 +24,49 @@ def test_tokens_follow_the_distribution_that_transformers_samples(options, sprea
         "top_p": warp.TopPLogitsWarper,
         "min_p": warp.MinPLogitsWarper,
     }
-    expected = torch.tensor(logits, dtype=torch.float64)[None]
+    scores = torch.tensor(logits, dtype=torch.float64)[None]
     for name, stage in stages.items():
-        expected = stage(options[name])(torch.tensor([prompt]), expected) if name in options else expected
-    expected = expected[0].softmax(0).numpy()
-    # The middle of each token's share of [0, 1) must pick that token.
-    likely = np.flatnonzero(expected > 1e-4)[::5]
-    middles = (expected.cumsum() - expected / 2)[likely]
-    monkeypatch.setattr(sampler, "_uniform", lambda seed, position: middles[position])
-    sampling, before = Sampling(**options).with_defaults({}), logits.copy()
-    assert [Sampler(sampling, prompt, 3000, None).choose(logits, i) for i in range(len(likely))] == likely.tolist()
-    assert (logits == before).all()
+        scores = stage(options[name])(torch.tensor([prompt]), scores) if name in options else scores
+    return scores[0].softmax(0).numpy()
+
+
+@pytest.mark.parametrize("tail", [sampler.TAIL, 6])  # with 6, much of the weight is among the unlikely tokens
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1.3},
+        {"top_p": 0.6},
+        {"top_p": 0.9},
+        {"min_p": 0.1},
+        {"temperature": 1.5, "top_k": 9, "top_p": 0.8, "min_p": 0.01, "repetition_penalty": 1.7},
+    ],
+)
+def test_tokens_follow_the_distribution_that_transformers_samples(options, tail, monkeypatch):
+    logits, prompt, count = np.random.default_rng(0).normal(0, 1.5, 30).astype(np.float32), [*range(0, 30, 3)], 2000
+    monkeypatch.setattr(sampler, "TAIL", tail)
+    # Points that cover the unit square evenly give shares far closer than random ones would.
+    monkeypatch.setattr(sampler, "_uniforms", lambda _, at: ((at + 0.5) / count, at * 0.6180339887 % 1))
+    sampling, expected = Sampling(**options).with_defaults({}), expected_shares(logits, prompt, options)
+    logits.flags.writeable = False
+    counts = np.bincount([Sampler(sampling, prompt, 30, None).choose(logits, at) for at in range(count)], minlength=30)
+    assert counts / count == pytest.approx(expected, abs=0.003)
+    assert not counts[expected == 0].any()
+
+
+@pytest.mark.parametrize("spread", [0.3, 4])
+def test_cuts_in_a_large_vocabulary_are_those_of_transformers(spread):
+    logits = np.random.default_rng(0).normal(0, spread, 5003).astype(np.float32)
+    logits[-1] = logits.max() - 0.01
+    for top_k in (1, 50, 700):
+        kept = expected_shares(logits, [0], {"top_k": top_k}).nonzero()[0]
+        assert sampler._likeliest(logits, top_k).tolist() == kept.tolist()
+    weights = np.exp(logits - logits.max())
+    for top_p in (0.05, 0.5, 0.95):
+        kept = expected_shares(logits, [0], {"top_p": top_p}) > 0
+        assert sampler._nucleus_floor(weights, top_p) == weights[kept].min()
+    likely = np.flatnonzero(weights > 1e-5 * weights.sum())[::7]
+    middles = (weights.cumsum(dtype=float) - weights / 2)[likely] / weights.sum(dtype=float)
+    assert [sampler._pick(weights, middle) for middle in middles] == likely.tolist()
 
 
 def test_draws_at_different_positions_are_independent():
@@ -58,11 +76,11 @@ def test_draws_at_different_positions_are_independent():
     assert pairs == pytest.approx(np.outer(shares, shares).ravel(), abs=0.02)
 
 
-@pytest.mark.parametrize("uniform", [0.0, 1.0])
+@pytest.mark.parametrize("uniform", [0.0, 1 - 2**-48])
 def test_a_forbidden_token_is_never_drawn(uniform, monkeypatch):
     logits = np.full(1000, -math.inf, np.float32)
     logits[[300, 700]] = 0
-    monkeypatch.setattr(sampler, "_uniform", lambda *_: uniform)
+    monkeypatch.setattr(sampler, "_uniforms", lambda *_: (uniform, uniform))
     assert draws(logits, 1) == [700 if uniform else 300]
 
 

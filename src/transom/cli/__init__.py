@@ -5,7 +5,7 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import typer
 
@@ -14,9 +14,16 @@ from transom.cli.chat import chat
 from transom.cli.evaluate import evaluate
 from transom.cli.generate import generate
 from transom.cli.options import with_shared_flags
+from transom.cli.serve import serve
 from transom.errors import TransomError
 
-COMMANDS = {"generate": generate, "chat": chat, "eval": evaluate, "bench": bench}
+COMMANDS: dict[str, Callable[..., None]] = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "eval": evaluate,
+    "bench": bench,
+}
 
 app = typer.Typer(
     help="Run and serve sliding-window, mixture-of-experts language models.",

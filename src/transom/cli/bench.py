@@ -20,7 +20,10 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each test; the best counts.")] = 3,
     as_json: AsJson = False,
 ) -> None:
-    """Measure prompt and decode speed on this machine, with prefix reuse and speculation off."""
+    """Measure prompt and decode speed on this machine.
+
+    Prefix reuse and speculation are off.
+    """
     from transom.analysis.speed import measure
 
     llm = replace(model, prefix_cache=False, speculate=False).load()

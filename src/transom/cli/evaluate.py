@@ -23,7 +23,7 @@ def evaluate(
     encoding: Encoding = "utf-8",
     as_json: AsJson = False,
 ) -> None:
-    """Measure perplexity, and the divergence from another precision."""
+    """Measure perplexity, and divergence from another precision."""
     from transom.analysis.quality import compare, split_chunks, summarise
     from transom.text import read_document
 

@@ -117,7 +117,7 @@ class Engine:
             return []
         began = time.perf_counter()
         logits = self.runner.run(pieces)
-        if self.speculator and all(piece.count == len(piece.draft) + 1 for piece in pieces):
+        if self.speculator and all(piece.outputs == piece.count == len(piece.draft) + 1 for piece in pieces):
             self.speculator.observe(len(pieces), len(logits), time.perf_counter() - began)
         updates, row = [], 0
         for piece in pieces:

@@ -12,6 +12,7 @@ from transom.engine.sampling import Sampling
 from transom.errors import TransomError
 
 BLOCK = 256  # a running sum is slow, so it is taken over blocks and then within one
+TAIL = 0.1  # the most that the unlikely tokens weigh together, where the likeliest weighs 1
 
 
 class Sampler:
@@ -20,7 +21,9 @@ class Sampler:
     def __init__(self, sampling: Sampling, prompt: Sequence[int], vocab: int, constraint: Constraint | None) -> None:
         self.sampling, self.constraint = sampling, constraint
         self.seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed)
-        self.greedy = (sampling.temperature or 0) < 1e-6 or sampling.top_k == 1 or sampling.top_p == 0
+        self.temperature = float(sampling.temperature or 0)
+        self.top_p, self.min_p = float(sampling.top_p or 1), float(sampling.min_p or 0)
+        self.greedy = self.temperature < 1e-6 or sampling.top_k == 1 or sampling.top_p == 0
         self.produced: set[int] = set()
         self.offsets = None  # [vocab]: biases, less the presence and frequency penalties so far
         if sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty:
@@ -37,7 +40,7 @@ class Sampler:
             best = int(logits.argmax())
             if logits[best] == -math.inf:
                 raise TransomError("no token can continue the required format; loosen the schema")
-        token = best if self.greedy else self._draw(logits, logits[best], position)
+        token = best if self.greedy else self._draw(logits, float(logits[best]), position)
         self._remember(token)
         return token
 
@@ -53,22 +56,44 @@ class Sampler:
         return logits
 
     def _draw(self, logits: np.ndarray, highest: float, position: int) -> int:
-        """Temperature, top-k, top-p and min-p, in that order. Tokens tied at a cut all stay."""
-        sampling, ids = self.sampling, None
-        if sampling.top_k and sampling.top_k < len(logits):
-            ids = _likeliest(logits, sampling.top_k)
-            logits = logits[ids]
+        """Temperature, top-k, top-p and min-p, in that order. Tokens tied at a cut all stay.
+
+        This is exact rejection sampling, which seldom needs the whole vocabulary's exponentials. A proposal falls on a
+        likely token by its weight, or in a span of `TAIL` that stands for all the others.
+        """
+        first, second = _uniforms(self.seed, position)
+        if self.sampling.top_k and self.sampling.top_k < len(logits):
+            ids = _likeliest(logits, self.sampling.top_k)
+            return int(ids[_pick(self._cut(self._weights(logits[ids], highest)), first)])
+        likely = np.flatnonzero(logits >= highest + self.temperature * math.log(TAIL / len(logits)))
+        weights = self._weights(logits[likely], highest)
+        mass = float(weights.sum())
+        point = first * (mass + TAIL)
+        if point < mass:
+            index = _pick(weights, point / mass)
+            heavier = (weights * (weights > weights[index])).sum() if self.top_p < 1 else 0
+            if weights[index] >= self.min_p and heavier < self.top_p * mass:  # in, whatever the others weigh
+                return int(likely[index])
+        exact = self._cut(self._weights(logits, highest))
+        if point < mass and exact[likely[index]]:
+            return int(likely[index])
+        if point >= mass:
+            tail = exact.copy()
+            tail[likely] = 0
+            if point - mass < (tail_mass := float(tail.sum())):
+                return _pick(tail, (point - mass) / tail_mass)
+        return _pick(exact, second)
+
+    def _weights(self, logits: np.ndarray, highest: float) -> np.ndarray:
         weights = logits - highest
-        weights *= 1 / float(sampling.temperature or 1)
-        np.exp(weights, out=weights)
-        floor = sampling.min_p or 0.0
-        if sampling.top_p and sampling.top_p < 1:
-            floor = max(floor, _nucleus_floor(weights, sampling.top_p))
-        if floor:
-            kept = np.flatnonzero(weights >= floor)
-            ids, weights = kept if ids is None else ids[kept], weights[kept]
-        index = _pick(weights, _uniform(self.seed, position))
-        return index if ids is None else int(ids[index])
+        weights *= 1 / self.temperature
+        return np.exp(weights, out=weights)
+
+    def _cut(self, weights: np.ndarray) -> np.ndarray:
+        """Zero the weights that top-p and min-p leave out."""
+        if floor := max(self.min_p, _nucleus_floor(weights, self.top_p) if self.top_p < 1 else 0):
+            weights *= weights >= floor
+        return weights
 
     def _remember(self, token: int) -> None:
         if self.constraint:
@@ -103,7 +128,13 @@ def _best(logits: np.ndarray) -> int:
 
 
 def _likeliest(logits: np.ndarray, count: int) -> np.ndarray:
-    return np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    """The ids of the `count` highest logits, and of any tied with the last."""
+    columns = max(BLOCK, 4 * count)
+    if len(logits) < 2 * columns:
+        return np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    peaks = logits[: len(logits) // columns * columns].reshape(-1, columns).max(0)  # far quicker than a partition
+    ids = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    return ids[logits[ids] >= np.partition(logits[ids], -count)[-count]]
 
 
 def _nucleus_floor(weights: np.ndarray, share: float) -> float:
@@ -111,7 +142,7 @@ def _nucleus_floor(weights: np.ndarray, share: float) -> float:
     total = float(weights.sum())
     wanted = share * total
     # Weights under this bound hold less than 1 - share between them, however many they are.
-    candidates = weights[weights >= min((total - wanted) / len(weights), 1)]
+    candidates = weights.compress(weights >= min((total - wanted) / len(weights), 1))
     while len(candidates) > 2 * BLOCK:
         half = len(candidates) // 2
         candidates.partition(half)
@@ -139,5 +170,6 @@ def _invert(weights: np.ndarray, uniform: float) -> tuple[int, float]:
     return index, float((point - (ends[index - 1] if index else 0)) / weights[index])
 
 
-def _uniform(seed: int, position: int) -> float:
-    return int.from_bytes(blake2b(b"%d %d" % (seed, position), digest_size=8).digest()) / 2**64
+def _uniforms(seed: int, position: int) -> tuple[float, float]:
+    first, second = divmod(int.from_bytes(blake2b(b"%d %d" % (seed, position), digest_size=12).digest()), 2**48)
+    return first / 2**48, second / 2**48

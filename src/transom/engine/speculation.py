@@ -19,6 +19,8 @@ LONGEST_DRAFT = 31
 FIRST_RATES = (0.0, 0.0, 0.3, 0.5, 0.7, 0.85, 0.95)
 LONG_MATCH = 1 << (len(FIRST_RATES) - 2)
 WORTH_TRYING = 0.2  # the least chance of acceptance for which a token is drafted
+FIRST_EXPONENT = 0.5
+RELEARN_STEPS = 512  # the exponents then drift back, so that a size once found slow is tried again
 MARGIN = 1.1  # the least expected speed-up
 
 
@@ -100,6 +102,7 @@ class Speculator:
         self.lookups: dict[Request, Lookup] = {}
         self.plain_seconds: dict[int, float] = {}  # a step with no drafts, by its number of streams
         self.exponents: dict[tuple[int, int], float] = {}
+        self.steps = 0
 
     def draft(self, requests: Sequence[Request], most: int) -> dict[Request, list[int]]:
         """The drafts, of `most` tokens in all, that give the most expected tokens per second."""
@@ -127,6 +130,9 @@ class Speculator:
 
     def observe(self, streams: int, tokens: int, seconds: float) -> None:
         """Learn from a step that only decoded. Bounds keep a stall of the machine from counting for much."""
+        self.steps += 1
+        if self.steps % RELEARN_STEPS == 0:
+            self.exponents = {size: (3 * value + FIRST_EXPONENT) / 4 for size, value in self.exponents.items()}
         plain = self.plain_seconds.get(streams)
         if tokens == streams:
             self.plain_seconds[streams] = (
@@ -140,7 +146,7 @@ class Speculator:
         self.lookups.pop(request, None)
 
     def _exponent(self, streams: int, tokens: int) -> float:
-        return self.exponents.get(_size(streams, tokens), 0.5)
+        return self.exponents.get(_size(streams, tokens), FIRST_EXPONENT)
 
 
 def _size(streams: int, tokens: int) -> tuple[int, int]:
