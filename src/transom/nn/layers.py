@@ -34,6 +34,7 @@ class Linear(Layer):
         super().__init__()
         self.weight = initial_weight(*shape)
         self.bias = nn.Parameter(torch.zeros(shape[:-1])) if bias else None
+        self.lora: nn.Module | None = None  # not on the class, where it would hide a module assigned later
 
     def forward(self, x: Tensor, scale: float = 1.0) -> Tensor:
         return self.ops.linear(x, self, scale)

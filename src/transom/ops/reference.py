@@ -19,6 +19,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
+IGNORED = -100  # a target that adds nothing to the loss
 QUERY_BLOCK = 256  # queries scored at once, so that memory follows the window and not the length squared
 
 Step = Callable[[Batch], Sequence[Tensor]]
@@ -27,6 +28,7 @@ Step = Callable[[Batch], Sequence[Tensor]]
 class Matrix(Protocol):
     weight: Any  # [out, in], or [experts, out, in]
     bias: Any  # [out], [experts, out] or None
+    lora: Any  # None, or `a` [(experts,) rank, in], `b` [(experts,) out, rank] and `scale`: adds scale * b @ a
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,19 @@ class Ops:
 
     def product(self, x: Tensor, matrix: Matrix, expert: int | None = None) -> Tensor:
         """Every product with a weight comes through here."""
-        if expert is None:
-            return F.linear(x, matrix.weight, matrix.bias)
-        return F.linear(x, matrix.weight[expert], None if matrix.bias is None else matrix.bias[expert])
+
+        def own(stack: Any) -> Any:
+            return stack if expert is None or stack is None else stack[expert]
+
+        y = F.linear(x, own(matrix.weight), own(matrix.bias))
+        if (lora := matrix.lora) is None:
+            return y
+        return y + lora.scale * F.linear(F.linear(x, own(lora.a)), own(lora.b))
+
+    def cross_entropy(self, hidden: Tensor, matrix: Matrix, targets: Tensor, scale: float) -> Tensor:
+        """The loss of the logits `linear(hidden, matrix, scale)`, summed over the targets that are not IGNORED."""
+        logits = self.linear(hidden, matrix, scale).float()
+        return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
     def add(self, x: Tensor, branch: Tensor, scale: float) -> Tensor:
         return x.add(branch, alpha=scale)
