@@ -44,6 +44,13 @@ def test_drafts_shrink_on_a_machine_where_they_cost_as_much_as_steps():
     assert speed_up(PASSAGE, rough * 3, cost=lambda tokens: tokens) > 0.9
 
 
+def test_a_match_is_taken_up_one_token_after_an_edit():
+    lookup = Lookup(tokens := array("i", [*range(10, 30), *range(10, 16)]))
+    tokens.extend([99, 98, 17])
+    lookup.catch_up()
+    assert lookup.draft(3) == [18, 19, 20]
+
+
 def test_a_draft_continues_the_longer_match_and_repeats_a_cycle():
     assert Lookup(array("i", [1, 2, 3, 4, 50, 51, 9, 3, 4, 60, 1, 2, 3, 4])).draft(2) == [50, 51]
     assert Lookup(array("i", [7, 8, 9, 7, 8])).draft(7) == [9, 7, 8, 9, 7, 8, 9]

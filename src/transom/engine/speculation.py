@@ -15,8 +15,9 @@ from transom.engine.request import Request
 ORDERS = (4, 2)  # lengths of the runs of tokens that are indexed
 REACH = 1 << 17  # tokens of a prompt that are indexed, from its end
 LONGEST_DRAFT = 31
-# How often a match goes on, by the bit length of its length (2-3, 4-7, ...), until the request shows its own rates.
-FIRST_RATES = (0.0, 0.0, 0.3, 0.5, 0.7, 0.85, 0.95)
+EDIT = 8  # a match that breaks is taken up again if it goes on within this many tokens
+# How often a match goes on, by the bit length of its length (1, 2-3, 4-7, ...), until the request shows its own rates.
+FIRST_RATES = (0.0, 0.5, 0.3, 0.5, 0.7, 0.85, 0.95)
 LONG_MATCH = 1 << (len(FIRST_RATES) - 2)
 WORTH_TRYING = 0.2  # the least chance of acceptance for which a token is drafted
 FIRST_EXPONENT = 0.5
@@ -30,6 +31,7 @@ class Lookup:
     def __init__(self, tokens: "array[int]") -> None:
         self.tokens = tokens
         self.source = self.matched = 0  # the `matched` tokens before `source` equal the last ones
+        self.broke = (0, -EDIT)  # `source` and `seen` when a match last broke
         self.rates = list(FIRST_RATES)
         self.trials = [3] * len(FIRST_RATES)
         self.seen = len(tokens)
@@ -50,6 +52,8 @@ class Lookup:
                 went_on, kind = self.tokens[self.source] == self.tokens[self.seen], _kind(self.matched)
                 self.trials[kind] = min(self.trials[kind] + 1, 64)
                 self.rates[kind] += (went_on - self.rates[kind]) / self.trials[kind]
+                if not went_on and self.matched >= ORDERS[0]:
+                    self.broke = self.source, self.seen
                 self.source, self.matched = self.source + 1, self.matched + 1 if went_on else 0
             self.seen += 1
             self._index()
@@ -81,7 +85,9 @@ class Lookup:
                     if length >= order and length > self.matched:
                         self.source, self.matched = source, length
         if not self.matched:
-            self.source = 0
+            self.source, (source, when) = 0, self.broke
+            if end - when < EDIT and tokens[end - 1] in (near := tokens[source : min(source + EDIT, end - 1)]):
+                self.source, self.matched = source + near.index(tokens[end - 1]) + 1, 1
 
     def _slot(self, run: Sequence[Any]) -> Any:
         """Hash a run of token ids, or many at once when each entry is an array."""
@@ -146,7 +152,10 @@ class Speculator:
         self.lookups.pop(request, None)
 
     def _exponent(self, streams: int, tokens: int) -> float:
-        return self.exponents.get(_size(streams, tokens), FIRST_EXPONENT)
+        """A size not yet tried is taken to behave like the one below it."""
+        return self.exponents.get(_size(streams, tokens)) or self.exponents.get(
+            _size(streams, (tokens + 1) // 2), FIRST_EXPONENT
+        )
 
 
 def _size(streams: int, tokens: int) -> tuple[int, int]:
