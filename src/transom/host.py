@@ -30,13 +30,16 @@ def usable_memory(root: Path = Path("/")) -> int:
     """The bytes of memory that this process may hold, within its container's limit."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for group in _control_groups(root, "memory"):
-        limits += [int(w) for w in _words(group / "memory.max") + _words(group / "memory.limit_in_bytes") if w.isdigit()]
+        limits += [
+            int(w) for w in _words(group / "memory.max") + _words(group / "memory.limit_in_bytes") if w.isdigit()
+        ]
     return min(limits)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup folders (versions 1 and 2) and their parents, whose limits also bind it."""
-    for line in _words(root / "proc/self/cgroup"):
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.is_file() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))

@@ -19,7 +19,7 @@ from transom.nn import Linear, Model
 from transom.ops import Ops
 from transom.ops.reference import Matrix
 
-TOKENS = 128
+LENGTHS = [64, 32] + [1] * 32  # a first token takes a path of its own, on which all later attention depends
 SAMPLED_ROWS = 64  # of a weight, to judge its columns by
 FLOOR = 0.1  # of the mean magnitude, added to each: a channel that was quiet here may not always be
 
@@ -39,11 +39,11 @@ def find_balances(checkpoint: Checkpoint, advance: Callable[[], None]) -> dict[s
     names: dict[Any, str] = {module: name for name, module in model.named_modules() if isinstance(module, Linear)}
     probe = _Probe(checkpoint, names)
     # Tokenizers number common tokens first, so ids are drawn with Zipf's law.
-    tokens = np.exp(np.random.RandomState(0).rand(TOKENS) * np.log(model.config.vocab_size)).astype(np.int64) - 1
+    tokens = np.exp(np.random.RandomState(0).rand(sum(LENGTHS)) * np.log(model.config.vocab_size)).astype(np.int64) - 1
     for block in model.blocks:
         block.register_forward_hook(lambda *_: advance())
     with torch.inference_mode():
-        hidden, _ = model.eval().use(probe)(Batch.of([torch.from_numpy(tokens)]))
+        hidden, _ = model.eval().use(probe)(Batch.of(torch.from_numpy(tokens).split(LENGTHS)))
     head = f"{names[model.head or model.embedding]}.weight"
     stride = max(model.config.vocab_size // 16, 1)
     rows = [checkpoint.read(head, slice(at, at + SAMPLED_ROWS)) for at in range(0, model.config.vocab_size, stride)]

@@ -43,7 +43,9 @@ def _load_packed(checkpoint: Checkpoint, model: Model, ops: Ops, precision: str)
     from transom.ops.cpu import CpuOps
 
     tuned, entries = isinstance(ops, CpuOps), list_entries(model, precision)
-    _require_memory(checkpoint, precision, sum(entry.size if tuned else 4 * math.prod(entry.shape) for entry in entries))
+    _require_memory(
+        checkpoint, precision, sum(entry.size if tuned else 4 * math.prod(entry.shape) for entry in entries)
+    )
     load_all_but_matrices(checkpoint, model)
     team = (ops if isinstance(ops, CpuOps) else CpuOps(torch.get_num_threads())).team
     weights = load_packed(checkpoint, entries, precision, team)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from transom.checkpoint import calibration
 from transom.checkpoint.source import Checkpoint
 from transom.checkpoint.store import Write, stored
+from transom.errors import TransomError
 from transom.nn import Linear, Model
 from transom.ops.cpu.compiler import code_version
 from transom.ops.cpu.formats import FLOAT_BYTES, PANEL, Packed, Table
@@ -47,12 +49,13 @@ class Entry:
         return Packed.over(memory[: self.size], self.format, self.stack)
 
 
-def format_for(name: str, precision: str) -> str:
+def format_for(name: str, precision: str, layers: int) -> str:
     """Bits go where errors cost most."""
     if name == "embedding":  # a token reads one row, so its size costs no time
         return {"int8": "bfloat16", "int4": "int8"}.get(precision, precision)
-    import os
-    return "int8" if precision == "int4" and name.endswith(tuple(os.environ.get("W8","attention.value").split(","))) else precision
+    # The early layers turn the first token into the one that all attention rests on, and that can fail outright.
+    early = name.endswith(".attention.output") and int(name.split(".")[1]) < layers // 4
+    return "int8" if precision == "int4" and (early or name.endswith(".attention.value")) else precision
 
 
 def list_entries(model: Model, precision: str) -> list[Entry]:
@@ -60,7 +63,12 @@ def list_entries(model: Model, precision: str) -> list[Entry]:
     sources = {name: name for name, module in model.named_modules() if isinstance(module, Linear)}
     sources.setdefault("head", "embedding")
     return [
-        Entry(name, f"{source}.weight", tuple(model.get_parameter(f"{source}.weight").shape), format_for(name, precision))
+        Entry(
+            name,
+            f"{source}.weight",
+            tuple(model.get_parameter(f"{source}.weight").shape),
+            format_for(name, precision, len(model.blocks)),
+        )
         for name, source in sources.items()
     ]
 
@@ -68,7 +76,13 @@ def list_entries(model: Model, precision: str) -> list[Entry]:
 def load_packed(checkpoint: Checkpoint, entries: list[Entry], precision: str, team: Team) -> dict[str, Packed | Table]:
     """The weight of each `Linear`, by module name."""
     *offsets, size = np.cumsum([0, *(round_up(entry.size, 64) for entry in entries)]).tolist()
-    recipe = [checkpoint.fingerprint, checkpoint.config, entries, code_version(), Path(calibration.__file__).read_bytes()]
+    recipe = [
+        checkpoint.fingerprint,
+        checkpoint.config,
+        entries,
+        code_version(),
+        Path(calibration.__file__).read_bytes(),
+    ]
     key = f"{precision}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}"
     memory = stored(key, size, partial(_fill, checkpoint, precision, dict(zip(entries, offsets, strict=True)), team))
     return {entry.name: entry.view(memory[offset:]) for entry, offset in zip(entries, offsets, strict=True)}
@@ -77,9 +91,12 @@ def load_packed(checkpoint: Checkpoint, entries: list[Entry], precision: str, te
 def _fill(checkpoint: Checkpoint, precision: str, offsets: dict[Entry, int], team: Team, write: Write) -> None:
     balances = {}
     if precision not in FLOAT_BYTES:
-        with progress("Measuring activations", len(checkpoint.config.layers)) as advance:
+        with progress("Measuring activations", len(checkpoint.config.layers)) as advance, _torch_threads(team.threads):
             balances = calibration.find_balances(checkpoint, partial(advance, 1))
-    with progress(f"Packing weights as {precision}", sum(entry.size for entry in offsets)) as advance:
+    with (
+        progress(f"Packing weights as {precision}", sum(entry.size for entry in offsets)) as advance,
+        _torch_threads(1),
+    ):
         for entry, offset in offsets.items():
             balance = signed_balance(balances.get(entry.name, torch.ones(entry.shape[-1])))
             for piece in _pieces(checkpoint, entry, balance, team):
@@ -94,4 +111,21 @@ def _pieces(checkpoint: Checkpoint, entry: Entry, balance: np.ndarray, team: Tea
     step = 1 if len(entry.shape) == 3 else round_up(PIECE // entry.shape[-1] + 1, PANEL)
     for start in range(0, entry.shape[0], step):
         rows = checkpoint.read(entry.source, slice(start, start + step)).flatten(0, -2)
-        yield Table.encode(rows, entry.format) if entry.name == "embedding" else pack_panels(rows, entry.format, balance, team)
+        if not rows.sum().isfinite() and not rows.isfinite().all():
+            raise TransomError(f"{checkpoint.name}: {entry.source} holds NaN or infinity; use another checkpoint")
+        yield (
+            Table.encode(rows, entry.format)
+            if entry.name == "embedding"
+            else pack_panels(rows, entry.format, balance, team)
+        )
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    """PyTorch's idle threads spin, so while the kernels' threads are at work it gets none."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -16,6 +16,8 @@ from transom.ops.cpu.cache import (
     KEY_SCALES,
     NORM,
     PAGE,
+    SCALES_BYTES,
+    STEP_RUN,
     STRIP,
     STRIP_REGISTERS,
     STRIP_ROWS,
@@ -31,6 +33,7 @@ from transom.ops.cpu.cache import (
 from transom.ops.cpu.compiler import Native, Rows, helper, kernel
 from transom.ops.cpu.isa import LANES
 from transom.ops.cpu.rowwise import row_at, total
+from transom.ops.cpu.tiles import fetch
 from transom.ops.cpu.tracing import Tile, side_by_side, traced
 
 SEGMENT = 1024  # positions
@@ -42,18 +45,19 @@ ITEM_BYTES = 64
 # A row's running sums: their base-2 exponent; the factors for what they hold and for the page being added; the sum of
 # weights, spread over a register; and the weighted values.
 EXPONENT, KEEP, ADD, WEIGHTS, SUMS = 0, 4, 8, 64, 128
-# A row's work space: its query's scale, the first and last position in view, a page's scores and weights, its query.
-QUERY_SCALE, FIRST_SEEN, LAST_SEEN, SCORES, QUERY = 0, 8, 16, 64, 64 + 4 * PAGE
+# A row's work space: its query's scale; the page's exponent; the first and last position in view; the page's scores,
+# which become its weights; and the query.
+QUERY_SCALE, PAGE_EXPONENT, FIRST_SEEN, LAST_SEEN, SCORES, QUERY = 0, 4, 8, 16, 64, 64 + 4 * PAGE
 
 
 class Plan(NamedTuple):
-    """Work items, each int64: first query, queries, first and last segment, the sinks' segment, first slot, slots, slot.
+    """An item is int64: first query, queries, first and last segment, the sinks' segment, first slot, slots, slot.
 
     The sinks count as one more segment, just before the window's first. Items that share queries have a slot each.
     """
 
     items: int
-    count: int  # the address of the number of items
+    counter: int  # the address of the number of items
     rows: int  # int64 [queries]: the token of each
     window: int
     sinks: int
@@ -73,11 +77,14 @@ def plan_attention(arguments: Any, task: int, scratch: int) -> None:
     """With fewer than `spread_below` queries, long views are shared out by segment."""
     query_count, sequences, spread_below, plan = arguments[0]
     queries, most = v.read("int64", query_count), max(1, TASK_ROWS // plan.group)
-    first = items = slots = np.int64(0)
+    first = items = slots = 0
     while first < queries:
         token, end = v.read("int64", plan.rows, first), first + 1
         owner = v.read("int64", sequences.owners, token)
-        while end < min(queries, first + most) and v.read("int64", sequences.owners, v.read("int64", plan.rows, end)) == owner:
+        while (
+            end < min(queries, first + most)
+            and v.read("int64", sequences.owners, v.read("int64", plan.rows, end)) == owner
+        ):
             end += 1
         before = max(0, v.read("int64", sequences.positions, token) - plan.window + 1) // SEGMENT - 1
         low = before if plan.sinks else before + 1
@@ -90,7 +97,7 @@ def plan_attention(arguments: Any, task: int, scratch: int) -> None:
             for index, field in enumerate(fields):
                 v.write("int64", plan.items + (items + part) * ITEM_BYTES, index, field)
         first, items, slots = end, items + parts, slots + (parts if parts > 1 else 0)
-    v.write("int64", plan.count, 0, items)
+    v.write("int64", plan.counter, 0, items)
 
 
 @cache
@@ -98,35 +105,35 @@ def add_page(precision: str) -> Native:
     """Add one page to the running sums of `rows` rows, while prefetching the next."""
     step_bytes = 2 * STRIP * v.BYTES[precision]
 
-    def add(part: int, next_: int, start: int, rows: int, work: int, sums: int, stride: int, dim: int, padded: int) -> None:
-        half, apart = dim // 2, 2 * padded
-        values = part + PAGE // STRIP * half * step_bytes
+    def add(part: int, next_: int, start: int, rows: int, work: int, sums: int, steps: int, padded: int) -> None:
+        stride, values = QUERY + 4 * padded, part + PAGE // STRIP * steps * step_bytes
         scales = values + padded // STRIP * (PAGE // 2) * step_bytes
-        pace = -(-64 // -(-rows // STRIP_ROWS))
-        for line in range(0, 12 * PAGE, 64):
-            v.prefetch(next_ + (scales - part) + line)
+        fetched = next_ + scales - part + SCALES_BYTES
+        lines = -(-STEP_RUN * step_bytes // (64 * -(-rows // STRIP_ROWS)))
+        fetch(fetched - SCALES_BYTES, SCALES_BYTES // 64, False)
         for row in range(0, rows, STRIP_ROWS):
-            spaces = v.strided_rows(work + row * stride, stride, STRIP_ROWS)
+            spaces, share = v.strided_rows(work + row * stride, stride, STRIP_ROWS), lines if next_ < fetched else 0
             for strip in range(PAGE // STRIP):
-                products, keys = _no_products(precision), part + strip * half * step_bytes
-                for step in range(half):
-                    products = _add_step(precision, products, spaces, QUERY, apart, keys, step, next_, pace)
-                    next_ += pace * step_bytes >> 6
+                products, keys = _no_products(precision), part + strip * steps * step_bytes
+                for step in range(0, steps, STEP_RUN):
+                    next_ = fetch(next_, share, False)
+                    products = _add_steps(precision, products, spaces, QUERY, 2 * padded, keys, step)
                 _store_scores(products, spaces, scales, 4 * STRIP * strip)
         for row in range(rows):
             space = work + row * stride
             first, last = v.read("int64", space + FIRST_SEEN) - start, v.read("int64", space + LAST_SEEN) - start
-            if first <= 0 and last >= PAGE - 1:
-                _weigh(precision, False, space, scales, first, last, sums + row * stride)
-            else:
-                _weigh(precision, True, space, scales, max(first, -1), min(max(last, -1), PAGE), sums + row * stride)
+            if first > 0 or last < PAGE - 1:
+                _hide(space, min(max(first, 0), PAGE), min(max(last, -1), PAGE))
+            _find_exponent(space, sums + row * stride)
+        for row in range(rows):
+            _weigh(precision, work + row * stride, scales, sums + row * stride)
         for row in range(0, rows, STRIP_ROWS):
-            spaces = v.strided_rows(work + row * stride, stride, STRIP_ROWS)
+            spaces, share = v.strided_rows(work + row * stride, stride, STRIP_ROWS), lines if next_ < fetched else 0
             for strip in range(padded // STRIP):
                 products, columns = _no_products(precision), values + strip * (PAGE // 2) * step_bytes
-                for step in range(PAGE // 2):
-                    products = _add_step(precision, products, spaces, SCORES, 2 * PAGE, columns, step, next_, pace)
-                    next_ += pace * step_bytes >> 6
+                for step in range(0, PAGE // 2, STEP_RUN):
+                    next_ = fetch(next_, share, False)
+                    products = _add_steps(precision, products, spaces, SCORES, 2 * PAGE, columns, step)
                 _add_values(products, v.strided_rows(sums + row * stride, stride, STRIP_ROWS), 4 * STRIP * strip)
 
     return Native(add)
@@ -138,23 +145,21 @@ def _no_products(precision: str) -> Any:
 
 
 @traced
-def _add_step(
-    precision: str, sums: Any, spaces: Any, at: Any, apart: Any, strip: Any, step: Any, ahead: Any, pace: Any
-) -> Any:
+def _add_steps(precision: str, sums: Any, spaces: Any, at: Any, apart: Any, strip: Any, first: Any) -> Any:
     row_bytes = STRIP * v.BYTES[precision]
-    left, right = spaces + (4 * step + at), strip + step * (2 * row_bytes)
-    for line in range(-(-2 * row_bytes // 64)):
-        v.prefetch(ahead + pace * line)
-    if multiplies_pairs(precision):
-        return v.dot_words(sums, v.load(precision, right, STRIP_REGISTERS, 2), v.broadcast("int32", left))
-    for second in (0, 1):
-        columns = v.to_float(v.load(precision, right + row_bytes * second, STRIP_REGISTERS))
-        sums = v.fma(columns, v.broadcast("float32", left + apart * second), sums)
+    for step in range(STEP_RUN):
+        left, right = spaces + 4 * first + (4 * step + at), strip + first * (2 * row_bytes) + 2 * row_bytes * step
+        if multiplies_pairs(precision):
+            sums = v.dot_words(sums, v.load(precision, right, STRIP_REGISTERS, 2), v.broadcast("int32", left))
+            continue
+        for second in (0, 1):
+            columns = v.to_float(v.load(precision, right + row_bytes * second, STRIP_REGISTERS))
+            sums = v.fma(columns, v.broadcast("float32", left + apart * second), sums)
     return sums
 
 
 def _store_left(precision: str, first: Tile, second: Tile, target: Any, apart: Any) -> None:
-    """The two halves of a query or of a page's weights, as `_add_step` reads them."""
+    """The two halves of a query or of a page's weights, as `_add_steps` reads them."""
     if multiplies_pairs(precision):
         v.store("int32", target, v.word_pairs(*(v.as_ints(half + v.ROUNDER) for half in (first, second))))
     else:
@@ -165,41 +170,49 @@ def _store_left(precision: str, first: Tile, second: Tile, target: Any, apart: A
 @traced
 def _store_scores(products: Any, spaces: Any, scales: Any, at: Any) -> None:
     """Adding the logarithm of each value's scale makes the weights carry that scale."""
-    key_scales, value_logs = (v.load("float32", scales + at + field, STRIP_REGISTERS) for field in (KEY_SCALES, VALUE_LOGS))
+    key_scales, value_logs = (
+        v.load("float32", scales + at + field, STRIP_REGISTERS) for field in (KEY_SCALES, VALUE_LOGS)
+    )
     scores = v.to_float(products) * v.broadcast("float32", spaces + QUERY_SCALE)
     v.store("float32", spaces + (at + SCORES), v.fma(scores, key_scales, value_logs))
 
 
 def _rescale(sums: Any, exponent: Tile) -> tuple[Tile, Tile]:
-    """Raise a row's exponent to `exponent` if that is higher. Return the exact factors for its sums and the new ones."""
+    """Raise a row's exponent to at least `exponent`. Return the exact factors for its sums and the new ones."""
     old = v.broadcast("float32", sums + EXPONENT)
     new = v.maximum(old, exponent)
     v.write("float32", sums + EXPONENT, 0, v.lane(new))
-    keep, add = (v.where(gap < -80.0, 0.0, v.power_of_two(gap)) for gap in (old - new, exponent - new))
+    keep, add = (v.power_of_two(v.maximum(gap, -127.0)) for gap in (old - new, exponent - new))
     return keep, add
 
 
 @traced
-def _weigh(precision: str, partly: bool, space: Any, scales: Any, first: Any, last: Any, sums: Any) -> None:
-    registers = PAGE // LANES
-    scores, reciprocals = (v.load("float32", at, registers) for at in (space + SCORES, scales + VALUE_RECIPROCALS))
-    if partly:
-        slots = v.lane_numbers(registers)
-        unseen = (slots < first) | (slots > last)
-        scores, reciprocals = v.where(unseen, HIDDEN, scores), v.where(unseen, 0.0, reciprocals)
-    exponent = v.ceiling(v.across(v.maximum, scores))
-    weights = v.exp2(scores - exponent, WEIGHT_PEAK)
-    if partly:
-        weights = v.where(unseen, 0.0, weights)
-    early, late = (side_by_side(weights.registers[at : at + registers // 2]) for at in (0, registers // 2))
-    _store_left(precision, early, late, space + SCORES, 2 * PAGE)
-    added = v.zeros("float32")
-    for weight, reciprocal in zip(weights.registers, reciprocals.registers, strict=True):
-        added = v.fma(weight, reciprocal, added)
-    keep, add = _rescale(sums, exponent)
-    v.write("float32", sums + KEEP, 0, v.lane(keep))
-    v.write("float32", sums + ADD, 0, v.lane(add))
-    v.store("float32", sums + WEIGHTS, v.fma(added, add, v.load("float32", sums + WEIGHTS) * keep))
+def _hide(space: Any, first: Any, last: Any) -> None:
+    slots = v.lane_numbers(PAGE // LANES)
+    scores = v.load("float32", space + SCORES, PAGE // LANES)
+    v.store("float32", space + SCORES, v.where((slots < first) | (slots > last), HIDDEN, scores))
+
+
+@traced
+def _find_exponent(space: Any, sums: Any) -> None:
+    """Kept apart from `_weigh`: this is one long chain, and short loops let the CPU overlap many rows' chains."""
+    exponent = v.ceiling(v.across(v.maximum, v.load("float32", space + SCORES, PAGE // LANES)))
+    v.write("float32", space + PAGE_EXPONENT, 0, v.lane(v.maximum(exponent, HIDDEN / 2)))
+    for at, factor in zip((KEEP, ADD), _rescale(sums, exponent), strict=True):
+        v.write("float32", sums + at, 0, v.lane(factor))
+
+
+@traced
+def _weigh(precision: str, space: Any, scales: Any, sums: Any) -> None:
+    exponent, added = v.broadcast("float32", space + PAGE_EXPONENT), v.zeros("float32")
+    for at in range(0, 2 * PAGE, v.REGISTER):
+        places = (at, at + 2 * PAGE)
+        early, late = (v.exp2(v.load("float32", space + (SCORES + each)) - exponent, WEIGHT_PEAK) for each in places)
+        _store_left(precision, early, late, space + (SCORES + at), 2 * PAGE)
+        for place, weights in zip(places, (early, late), strict=True):
+            added = v.fma(weights, v.load("float32", scales + (VALUE_RECIPROCALS + place)), added)
+    kept = v.load("float32", sums + WEIGHTS) * v.broadcast("float32", sums + KEEP)
+    v.store("float32", sums + WEIGHTS, v.fma(added, v.broadcast("float32", sums + ADD), kept))
 
 
 @traced
@@ -250,7 +263,7 @@ def attend(precision: str) -> Native:
     @kernel(Rows, Rows, Rows, float, Sequences, Cache, Plan, int, Rows)
     def attend_item(arguments: Any, task: int, scratch: int) -> None:
         queries, waves, sink_waves, scale, sequences, cache, plan, add, out = arguments[0]
-        items = v.read("int64", plan.count)
+        items = v.read("int64", plan.counter)
         head, item = task // items, items - 1 - task % items  # the longest first
         first_query, rows = _item(plan, item, 0), _item(plan, item, 1) * plan.group
         sink_segment, first_slot, slots = _item(plan, item, 4), _item(plan, item, 5), _item(plan, item, 6)
@@ -287,7 +300,7 @@ def attend(precision: str) -> Native:
             for page in range(low // PAGE, high // PAGE + 1 if low <= high else 0):
                 part = part_at(cache, sequences, sequence, page, head)
                 next_ = part_at(cache, sequences, sequence, min(page + 1, high // PAGE), head)
-                v.invoke(add, part, next_, page * PAGE, rows, work, sums, stride, dim, padded)
+                v.invoke(add, part, next_, page * PAGE, rows, work, sums, cache.key_steps, padded)
             if slots == 1:
                 _fold(whole, sums, rows, stride, padded)
 

@@ -28,7 +28,8 @@ from transom.ops.cpu.threads import Team
 from transom.ops.reference import AttentionSpec, Matrix, Ops, Step
 
 CHUNK_BYTES = 256 << 10  # of inputs, which stay in the second-level cache while panels pass
-TASKS_PER_THREAD = 4  # at least, where a step can be cut that finely
+RUN_BYTES = 512 << 10  # of weights in a task; memory reaches its full speed only on long runs
+TASKS_PER_THREAD = 2  # at least, where a step can be cut that finely
 ENDLESS = 1 << 60  # a window or position that is never reached
 
 
@@ -37,12 +38,6 @@ class LayerCache:
     memory: np.ndarray
     layout: cache.Cache
     precision: str
-
-
-@dataclass(frozen=True)
-class _Bare:
-    weight: Any
-    bias: None = None
 
 
 class CpuOps(Ops):
@@ -100,13 +95,11 @@ class CpuOps(Ops):
         return self._rowwise(rowwise.add_and_clamp, x, x, 0.0, float(limit), count=x.count, width=x.width)
 
     def linear(self, x: Any, matrix: Matrix, scale: float = 1.0) -> Any:
-        weight = self._packed(matrix.weight)
-        pairs, _ = self._sort(x.count, None, weight)
-        return self._project(self._quantised(x, weight), weight, matrix.bias, pairs, False, scale)
+        return self._linear(x, matrix.weight, matrix.bias, scale)
 
     def route(self, x: Any, weight: Tensor, top_k: int, renormalise: bool) -> Any:
         halved = weight.detach().bfloat16()
-        logits = self.linear(x, _Bare(halved if torch.equal(halved.to(weight.dtype), weight) else weight))
+        logits = self._linear(x, halved if torch.equal(halved.to(weight.dtype), weight) else weight, None, 1.0)
         experts, gates = self.program.buffer(x.count, top_k, np.int64), self.program.buffer(x.count, top_k)
         self.program.call(
             rowwise.choose_experts, logits, renormalise, experts, gates, over=x.count, grain=rowwise.ROWS_PER_TASK
@@ -180,6 +173,11 @@ class CpuOps(Ops):
         padded = torch.nn.functional.pad(values.detach().float(), (0, -values.shape[-1] % unit))
         return self.program.keep(padded.contiguous()).data_ptr()
 
+    def _linear(self, x: Buffer, weight: Packed | Tensor, bias: Tensor | None, scale: float) -> Buffer:
+        weight = self._packed(weight)
+        pairs, _ = self._sort(x.count, None, weight)
+        return self._project(self._quantised(x, weight), weight, bias, pairs, False, scale)
+
     def _packed(self, weight: Packed | Tensor) -> Packed:
         if isinstance(weight, Tensor):
             weight = pack(weight, "bfloat16" if weight.dtype == torch.bfloat16 else "float32", self.team)
@@ -225,7 +223,8 @@ class CpuOps(Ops):
 
         def room() -> tuple[products.Pairs, Count]:
             chunks = program.count(most)
-            return products.Pairs(*(program.memory(size * most) for size in (8, 4, 24)), chunks.address), chunks
+            order, gates, table = (program.memory(size * most) for size in (8, 4, 24))
+            return products.Pairs(order, gates, table, chunks.address), chunks
 
         def sort(pairs: products.Pairs, chunks: Count) -> tuple[products.Pairs, Count]:
             arguments = (*(choice or (nothing, nothing)), experts, chunk_rows, pairs)
@@ -236,9 +235,12 @@ class CpuOps(Ops):
             return sort(*program.shared(("routed pairs", most), room))
         return program.shared(("dense pairs", tokens, chunk_rows), lambda: sort(*room()))
 
-    def _project(self, x: Buffer, weight: Packed, bias: Any, pairs: products.Pairs, routed: bool, scale: float) -> Buffer:
+    def _project(
+        self, x: Buffer, weight: Packed, bias: Any, pairs: products.Pairs, routed: bool, scale: float
+    ) -> Buffer:
         out, panels = self.program.buffer(x.count, weight.shape[1]), weight.panels.shape[1]
-        span = min(max(panels // (TASKS_PER_THREAD * self.team.threads), 1), BLOCK // PANEL)
+        longest = max(RUN_BYTES // weight.panels.shape[2], BLOCK // PANEL)
+        span = min(-(-panels // (TASKS_PER_THREAD * self.team.threads)), longest)
         self.program.call(
             products.project,
             *(x, self._weights(weight, bias), pairs, routed, span, float(scale), out),
@@ -265,7 +267,7 @@ class CpuOps(Ops):
         row_bytes = attention.QUERY + 4 * layout.padded_dim
         plan = Plan(
             items=program.memory(items.capacity * attention.ITEM_BYTES),
-            count=items.address,
+            counter=items.address,
             rows=rows.address,
             window=min(spec.window or ENDLESS, ENDLESS),
             sinks=spec.sinks,
@@ -274,7 +276,9 @@ class CpuOps(Ops):
             shared=program.memory(parts * attention.SHARED_ROWS * row_bytes),
             arrivals=program.memory(parts * 8),
         )
-        spread_below = -(-TASKS_PER_THREAD * self.team.threads // spec.kv_heads) * max(attention.SHARED_ROWS // plan.group, 1)
+        spread_below = -(-TASKS_PER_THREAD * self.team.threads // spec.kv_heads) * max(
+            attention.SHARED_ROWS // plan.group, 1
+        )
         program.call(attention.plan_attention, rows.count.address, sequences, spread_below, plan, over=program.once)
         return plan, items
 

@@ -21,6 +21,7 @@ from transom.ops.cpu.tracing import traced
 PAGE = 64
 STRIP_ROWS, STRIP_REGISTERS = ISA.attention_tile
 STRIP = STRIP_REGISTERS * LANES
+STEP_RUN = 4  # steps taken at once
 PRECISIONS = ("float32", "int16", "int8")
 
 # Sums must fit 32 bits. Queries and keys have a length of at most NORM; a page has PAGE weights and values.
@@ -40,6 +41,7 @@ class Cache(NamedTuple):
     address: int
     kv_heads: int
     head_dim: int
+    key_steps: int  # head_dim / 2, in whole runs
     padded_dim: int  # the values' columns, in whole strips
     values_at: int
     scales_at: int
@@ -47,9 +49,10 @@ class Cache(NamedTuple):
 
     @classmethod
     def layout(cls, kv_heads: int, head_dim: int, precision: str) -> "Cache":
-        padded_dim, column_bytes = round_up(head_dim, STRIP), PAGE * v.BYTES[precision]
-        scales_at = (head_dim + padded_dim) * column_bytes
-        return cls(0, kv_heads, head_dim, padded_dim, head_dim * column_bytes, scales_at, scales_at + SCALES_BYTES)
+        key_steps, padded_dim = round_up(head_dim // 2, STEP_RUN), round_up(head_dim, STRIP)
+        values_at = 2 * key_steps * PAGE * v.BYTES[precision]
+        scales_at = values_at + padded_dim * PAGE * v.BYTES[precision]
+        return cls(0, kv_heads, head_dim, key_steps, padded_dim, values_at, scales_at, scales_at + SCALES_BYTES)
 
 
 class Sequences(NamedTuple):
@@ -120,7 +123,7 @@ def _largest(peak: Any) -> Any:
 
 @traced
 def _encode(precision: str, source: Any, scale: Any, target: Any) -> None:
-    """A NaN stays in the scale alone: a later owner of the page multiplies what is left here by zero."""
+    """A NaN is kept only where it spoils a score, since the page's next owner multiplies the rest by zero."""
     x = v.load("float32", source) / scale
     x = v.where(v.absolute(x) < 1e30, x, 0.0)
     v.store(precision, target, x if precision == "float32" else v.to_int(x))
@@ -136,11 +139,11 @@ def store_keys(precision: str) -> Native:
     @kernel(Rows, Rows, Rows, Sequences, Cache)
     def store(arguments: Any, task: int, scratch: int) -> None:
         keys, values, waves, sequences, cache = arguments[0]
-        block, head = divmod(task, cache.kv_heads)
+        head, block = divmod(task, -(-v.read("int64", keys.counter) // PAGE))
         dim, half = cache.head_dim, cache.head_dim // 2
         padded_half = -(-half // LANES) * LANES
         codes = scratch + 8 * padded_half
-        for row in range(block * PAGE, min((block + 1) * PAGE, v.read("int64", keys.count))):
+        for row in range(block * PAGE, min((block + 1) * PAGE, v.read("int64", keys.counter))):
             page, slot = divmod(v.read("int64", sequences.positions, row), PAGE)
             part = part_at(cache, sequences, v.read("int64", sequences.owners, row), page, head)
             scales = part + cache.scales_at
@@ -150,15 +153,17 @@ def store_keys(precision: str) -> Native:
             v.write("float32", scales + KEY_SCALES, slot, scale)
             for column in range(0, 2 * padded_half, LANES):
                 _encode(precision, scratch + 4 * column, scale, codes + size * column)
-            target = part + slot // STRIP * half * step_bytes + slot % STRIP * column_bytes
+            target = part + slot // STRIP * cache.key_steps * step_bytes + slot % STRIP * column_bytes
             for step in range(half):
                 v.write(precision, target + step * step_bytes, 0, v.read(precision, codes, step))
-                v.write(precision, target + step * step_bytes + second_row, 0, v.read(precision, codes, padded_half + step))
+                v.write(
+                    precision, target + step * step_bytes + second_row, 0, v.read(precision, codes, padded_half + step)
+                )
 
             source = row_at(values, row) + 4 * dim * head
             scale = np.float32(_peak(source, dim) / value_peak + 1e-12)
             v.write("float32", scales + VALUE_LOGS, slot, math.log2(scale))
-            v.write("float32", scales + VALUE_RECIPROCALS, slot, 1 / scale)
+            v.write("float32", scales + VALUE_RECIPROCALS, slot, 1 / scale if scale > 0 else np.float32(0))
             for column in range(0, dim, LANES):
                 _encode(precision, source + 4 * column, scale, codes + size * column)
             target = part + cache.values_at + slot % (PAGE // 2) * step_bytes + slot // (PAGE // 2) * second_row

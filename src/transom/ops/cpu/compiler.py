@@ -17,7 +17,8 @@ from transom.host import cache_folder
 from transom.ops.cpu.isa import ISA, NATIVE
 
 # Division by zero cannot raise and nothing allocates, so kernels need neither exceptions nor reference counts.
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_HERE = Path(__file__).parent
 helper = register_jitable(**_OPTIONS, forceinline=True)
 
 
@@ -27,13 +28,13 @@ class Rows(NamedTuple):
     address: int
     stride: int  # bytes
     width: int
-    count: int  # the address of the number of rows in this batch
+    counter: int  # the address of the number of rows in this batch
 
 
 @cache
-def code_version() -> str:
-    """Changes with any kernel's source and with the instruction set, as do compiled code and packed weights."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+def code_version(package: Path = _HERE) -> str:
+    """Changes with the instruction set and with any source file here or in `package`."""
+    sources = b"".join(path.read_bytes() for path in sorted({*_HERE.glob("*.py"), *package.glob("*.py")}))
     return f"{ISA.name}{'' if NATIVE else '-emulated'}-{hashlib.sha256(sources).hexdigest()[:12]}"
 
 
@@ -47,7 +48,7 @@ class Native:
         self.function = function
         self.parameters = parameters or (types.int64,) * len(inspect.signature(function).parameters)
         constants = [str(cell.cell_contents) for cell in function.__closure__ or ()]
-        self.name = "-".join([function.__module__.rpartition(".")[2], function.__name__, *constants])
+        self.name = "-".join([function.__module__.removeprefix("transom.ops."), function.__name__, *constants])
 
     @property
     def compiled(self) -> Any:
@@ -55,7 +56,8 @@ class Native:
             if self.name not in _compiled:
                 # Numba notices edits only to a function's own file, and processes that add variants to one index
                 # can overwrite each other's code. A folder for each version and variant avoids both.
-                folder = cache_folder() / "kernels" / code_version() / self.name
+                version = code_version(Path(inspect.getfile(self.function)).parent)
+                folder = cache_folder() / "kernels" / version / self.name
                 previous, config.CACHE_DIR = config.CACHE_DIR, str(folder)  # type: ignore[attr-defined]
                 try:
                     compile_ = numba.cfunc(types.void(*self.parameters), cache=_can_write(folder), **_OPTIONS)

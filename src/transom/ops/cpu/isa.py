@@ -50,7 +50,7 @@ INSTRUCTION_SETS = (
         "avx2",
         ("avx2", "fma"),
         lanes=8,
-        tile=(4, 2),
+        tile=(3, 2),
         attention_tile=(2, 4),
         byte_dot="llvm.x86.avx2.pmadd.ub.sw",
         word_dot="llvm.x86.avx2.pmadd.wd",
@@ -73,7 +73,8 @@ INSTRUCTION_SETS = (
 
 def _features() -> set[str]:
     """What Numba compiles for: the host's features, unless NUMBA_CPU_FEATURES lists others."""
-    listed = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    listed = config.CPU_FEATURES  # type: ignore[attr-defined]
+    listed = binding.get_host_cpu_features().flatten() if listed is None else listed
     features = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
     if binding.get_process_triple().startswith("arm64-apple"):  # LLVM lists nothing there
         features |= {"neon", "dotprod"}
@@ -86,9 +87,12 @@ def _choose() -> tuple[InstructionSet, bool]:
         present = features.issuperset(candidate.needs)
         if candidate.name == wanted or (present and not wanted):
             return candidate, present
-    raise TransomError(f"TRANSOM_ISA must be one of {', '.join(each.name for each in INSTRUCTION_SETS)}, not {wanted!r}")
+    raise TransomError(
+        f"TRANSOM_ISA must be one of {', '.join(each.name for each in INSTRUCTION_SETS)}, not {wanted!r}"
+    )
 
 
 # TRANSOM_ISA may name a set that the CPU lacks. Its layouts and tiles then run on plain LLVM vectors, slowly.
 ISA, NATIVE = _choose()
 LANES = ISA.lanes
+IS_AMD = "sse4a" in _features()

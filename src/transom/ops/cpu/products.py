@@ -11,15 +11,15 @@ import numpy as np
 
 from transom.ops.cpu import vector as v
 from transom.ops.cpu.compiler import Native, Rows, helper, kernel
-from transom.ops.cpu.formats import BLOCK, INPUT_BLOCK_BYTES, PANEL, TILE_ROWS
+from transom.ops.cpu.formats import BLOCK, GROUP, INPUT_BLOCK_BYTES, PANEL, TILE_ROWS
 from transom.ops.cpu.isa import LANES
-from transom.ops.cpu.rowwise import row_at
-from transom.ops.cpu.tiles import OUT_STRIDE
+from transom.ops.cpu.rowwise import claim, row_at
+from transom.ops.cpu.tiles import OUT_STRIDE, fetch
 from transom.ops.cpu.tracing import Tile, traced
 
 MAX_CHUNK = 240  # rows
-WIDEN_FROM = 2 * TILE_ROWS  # above this many rows, widening an int4 panel first is cheaper than doing so in each tile
-LOOKAHEAD = 2048  # bytes between a lone tile and what it prefetches
+WIDEN_FROM = 4 * TILE_ROWS  # above this many rows, widening an int4 panel first is cheaper than doing so in each tile
+LOOKAHEAD = 1024  # bytes between what a single row reads and what it prefetches
 
 # A thread's scratch: the addresses of a chunk's input rows, two results [MAX_CHUNK, BLOCK], and a widened panel.
 RESULT = 2048
@@ -44,14 +44,14 @@ class Pairs(NamedTuple):
     tokens: int  # int64 [pairs]
     gates: int  # float32 [pairs]
     chunks: int  # int64 [chunks, 3]: expert, first pair, pairs
-    count: int  # the address of the number of chunks
+    counter: int  # the address of the number of chunks
 
 
 @kernel(Rows, Rows, int, int, Pairs)
 def sort_pairs(arguments: Any, task: int, scratch: int) -> None:
     """A counting sort. Without choices (a null address), every token goes to expert 0 with a gate of 1."""
     choices, gates, experts, chunk_rows, pairs = arguments[0]
-    tokens = v.read("int64", choices.count)
+    tokens = v.read("int64", choices.counter)
     for expert in range(experts):
         v.write("int64", scratch, expert, 0)
     for token in range(tokens):
@@ -69,7 +69,7 @@ def sort_pairs(arguments: Any, task: int, scratch: int) -> None:
             v.write("int64", pairs.chunks, 3 * chunks + 1, first)
             v.write("int64", pairs.chunks, 3 * chunks + 2, rows)
             first, left, chunks = first + rows, left - rows, chunks + 1
-    v.write("int64", pairs.count, 0, chunks)
+    v.write("int64", pairs.counter, 0, chunks)
     for token in range(tokens):
         for rank in range(choices.width):
             expert = v.read("int64", row_at(choices, token), rank) if choices.address else 0
@@ -92,23 +92,31 @@ def _panel_at(weights: Weights, expert: int, panel: int) -> int:
 
 
 @helper
-def _multiply(weights: Weights, expert: int, first: int, end: int, rows: int, scratch: int, out: int, next_: int) -> None:
-    """Panels `first` to `end` of an expert, by the rows listed in scratch. `next_` is the panel to be read afterwards."""
-    tile_count = -(-rows // TILE_ROWS)
-    pace = -(-64 // tile_count)
+def _multiply(
+    weights: Weights, expert: int, first: int, end: int, rows: int, scratch: int, out: int, next_: int
+) -> None:
+    """Panels `first` to `end` of an expert, by the rows listed in scratch. `next_` is the panel that follows."""
+    groups = -(-weights.depth // GROUP)
+    lines = -(
+        -weights.panel_bytes // (64 * groups * max(1, (rows + TILE_ROWS - 2) // TILE_ROWS))
+    )  # a last lone row takes no share
     for index in range(first, end):
         panel, tiles = _panel_at(weights, expert, index), weights.tiles
         ahead = panel + weights.panel_bytes if index + 1 < end else next_
-        if tile_count == 1:
+        if rows == 1:
+            if ahead != panel + weights.panel_bytes:
+                fetch(ahead, LOOKAHEAD // 64, False)
             ahead = panel + LOOKAHEAD
-        elif weights.widen and rows > WIDEN_FROM:
+        fetched = ahead + weights.panel_bytes
+        if weights.widen and rows > WIDEN_FROM:
             v.invoke(weights.widen, panel, weights.depth, scratch + WIDENED)
             panel, tiles = scratch + WIDENED, weights.widened_tiles
         target = out + 4 * PANEL * (index - first)
         for row in range(0, rows, TILE_ROWS):
             function = v.read("int64", tiles, min(TILE_ROWS, rows - row) - 1)
-            v.invoke(function, panel, scratch + 8 * row, weights.depth, target + row * OUT_STRIDE, ahead, pace)
-            ahead += weights.panel_bytes // tile_count
+            share = lines if ahead < fetched else 0
+            v.invoke(function, panel, scratch + 8 * row, weights.depth, target + row * OUT_STRIDE, ahead, share)
+            ahead += 64 * lines * groups
     if weights.bias:
         bias = weights.bias + 4 * PANEL * (expert * weights.panels + first)
         for row in range(rows):
@@ -134,25 +142,30 @@ def project(arguments: Any, task: int, scratch: int) -> None:
     """
     x, weights, pairs, routed, span, scale, out = arguments[0]
     first, end = task * span, min((task + 1) * span, weights.panels)
-    start, size, chunks = out.address + 4 * PANEL * first, 4 * PANEL * (end - first), v.read("int64", pairs.count)
+    start, size, chunks = out.address + 4 * PANEL * first, 4 * PANEL * (end - first), v.read("int64", pairs.counter)
     if routed:
-        for token in range(v.read("int64", out.count)):
+        for token in range(v.read("int64", out.counter)):
             for column in range(0, size, v.REGISTER):
                 v.store("float32", start + token * out.stride + column, v.zeros("float32"))
     for chunk in range(chunks):
         expert, first_pair, rows = _chunk(pairs, chunk)
         for row in range(rows):
             v.write("int64", scratch, row, row_at(x, first_pair + row))
-        next_ = _panel_at(weights, _chunk(pairs, min(chunk + 1, chunks - 1))[0], first)
-        _multiply(weights, expert, first, end, rows, scratch, scratch + RESULT, next_)
-        for row in range(rows):
-            target = start + v.read("int64", pairs.tokens, first_pair + row) * out.stride
-            source, gate = scratch + RESULT + row * OUT_STRIDE, v.read("float32", pairs.gates, first_pair + row)
-            for column in range(0, size, v.REGISTER):
-                if routed:
-                    _add_scaled(source + column, gate, target + column, target + column)
-                else:
-                    _store_scaled(source + column, scale, target + column)
+        afterwards = _panel_at(weights, _chunk(pairs, min(chunk + 1, chunks - 1))[0], first)
+        for low in range(first, end, BLOCK // PANEL):
+            high = min(low + BLOCK // PANEL, end)
+            next_ = afterwards if high == end else _panel_at(weights, expert, high)
+            _multiply(weights, expert, low, high, rows, scratch, scratch + RESULT, next_)
+            for row in range(rows):
+                later = v.read("int64", pairs.tokens, first_pair + min(row + 2, rows - 1))
+                claim(row_at(out, later) + 4 * PANEL * low, 4 * PANEL * (high - low))
+                target = row_at(out, v.read("int64", pairs.tokens, first_pair + row)) + 4 * PANEL * low
+                source, gate = scratch + RESULT + row * OUT_STRIDE, v.read("float32", pairs.gates, first_pair + row)
+                for column in range(0, 4 * PANEL * (high - low), v.REGISTER):
+                    if routed:
+                        _add_scaled(source + column, gate, target + column, target + column)
+                    else:
+                        _store_scaled(source + column, scale, target + column)
 
 
 @cache
@@ -165,8 +178,10 @@ def expand(activation: str, gated: bool) -> Native:
     @kernel(Rows, Weights, Weights, Pairs, int, int, Rows)
     def expand_chunk(arguments: Any, task: int, scratch: int) -> None:
         x, gate, up, pairs, quantise, balance, hidden = arguments[0]
-        block, chunk = divmod(task, v.read("int64", pairs.count))
-        expert, first_pair, rows = _chunk(pairs, chunk)
+        chunks = v.read("int64", pairs.counter)
+        block, chunk = divmod(task, chunks)
+        # Blocks start at different experts, so that threads are not all waiting for memory, or all computing, at once.
+        expert, first_pair, rows = _chunk(pairs, (chunk + block * 5) % chunks)
         first, end = block * (BLOCK // PANEL), min((block + 1) * (BLOCK // PANEL), up.panels)
         for row in range(rows):
             v.write("int64", scratch, row, row_at(x, v.read("int64", pairs.tokens, first_pair + row)))
@@ -175,6 +190,10 @@ def expand(activation: str, gated: bool) -> Native:
             _multiply(up if second else gate, expert, first, end, rows, scratch, out, _panel_at(up, expert, first))
         for row in range(rows):
             source, target = scratch + RESULT + row * OUT_STRIDE, row_at(hidden, first_pair + row)
+            if quantise:
+                claim(
+                    row_at(hidden, first_pair + min(row + 2, rows - 1)) + block * INPUT_BLOCK_BYTES, INPUT_BLOCK_BYTES
+                )
             floats = source if quantise else target + 4 * BLOCK * block
             for column in range(0, 4 * PANEL * (end - first), 4 * PANEL):
                 _activate(activation, gated, source + column, floats + column)

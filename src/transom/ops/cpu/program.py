@@ -91,7 +91,9 @@ class Program:
         weakref.finalize(buffer, spare.append, memory).atexit = False
         return buffer
 
-    def call(self, kernel: Native, *arguments: Any, over: Count, grain: int = 1, fan: int = 1, scratch: int = 0) -> None:
+    def call(
+        self, kernel: Native, *arguments: Any, over: Count, grain: int = 1, fan: int = 1, scratch: int = 0
+    ) -> None:
         """Record ceil(over / grain) * fan tasks of a kernel."""
         words = self.keep(np.frombuffer(b"".join(_words(arguments)), np.int64))
         self._steps.append((kernel.address, words.ctypes.data, over.address, grain, fan))

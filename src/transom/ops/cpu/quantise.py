@@ -23,7 +23,8 @@ from transom.ops.cpu.formats import (
     WEIGHT_NORM,
 )
 from transom.ops.cpu.isa import ISA, LANES
-from transom.ops.cpu.rowwise import task_rows
+from transom.ops.cpu.rowwise import claim, row_at, task_rows
+from transom.ops.cpu.tiles import fetch
 from transom.ops.cpu.tracing import Tile, side_by_side, traced
 
 TINY = 1e-30  # the least scale, so that a block of zeros has one
@@ -72,10 +73,17 @@ def _quantise_block(source: Any, balance: Any, target: Any) -> None:
 @kernel(Rows, int, int, Rows)
 def quantise_rows(arguments: Any, task: int, scratch: int) -> None:
     x, balance, quantise, out = arguments[0]
-    for row in range(*task_rows(x, task)):
+    first, end = task_rows(x, task)
+    claim(row_at(out, first), out.stride)
+    fetch(row_at(x, first), x.width // 16, False)
+    fetch(balance, x.width // 16, False)
+    for row in range(first, end):
         for block in range(-(-x.width // BLOCK)):
-            target = out.address + row * out.stride + block * INPUT_BLOCK_BYTES
-            v.invoke(quantise, x.address + row * x.stride + 4 * BLOCK * block, balance + 4 * BLOCK * block, target)
+            source, target = row_at(x, row) + 4 * BLOCK * block, row_at(out, row) + block * INPUT_BLOCK_BYTES
+            if row + 1 < end:
+                claim(target + out.stride, INPUT_BLOCK_BYTES)
+                fetch(source + x.stride, BLOCK // 16, False)
+            v.invoke(quantise, source, balance + 4 * BLOCK * block, target)
 
 
 @cache
@@ -117,7 +125,7 @@ def _bfloat16_above(scale: Tile) -> Tile:
 
 
 def _bytes_of(codes: list[Tile]) -> Tile:
-    return reduce(Tile.__or__, ((code & 255) << 8 * index for index, code in enumerate(codes)))
+    return reduce(lambda a, b: a | b, ((code & 255) << 8 * index for index, code in enumerate(codes)))
 
 
 @Native

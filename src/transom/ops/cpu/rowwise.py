@@ -16,12 +16,19 @@ ROWS_PER_TASK = 8
 
 @helper
 def task_rows(x: Rows, task: int) -> tuple[int, int]:
-    return task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, v.read("int64", x.count))
+    return task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, v.read("int64", x.counter))
 
 
 @helper
 def row_at(x: Rows, row: int) -> int:
     return x.address + row * x.stride
+
+
+@helper
+def claim(address: int, size: int) -> None:
+    """Ask for memory that is about to be written. Stores alone would take it from other cores one line at a time."""
+    for at in range(address, address + size, 64):
+        v.prefetch(at, "write")
 
 
 @cache
@@ -49,6 +56,7 @@ def _copy_scaled(kind: str, source: Any, column: Any, factor: Any, target: Any) 
 def rms_norm(arguments: Any, task: int, scratch: int) -> None:
     x, weight, run, eps, out = arguments[0]
     for row in range(*task_rows(x, task)):
+        claim(row_at(out, row), 4 * x.width)
         for start in range(0, 4 * x.width, 4 * run):  # in rising order, so each run mends what the last overran
             source, target = row_at(x, row) + start, row_at(out, row) + start
             squares = v.zeros("float32")
@@ -84,6 +92,7 @@ def _normalise(source: Any, factor: Any, weight: Any, target: Any) -> None:
 def add_and_clamp(arguments: Any, task: int, scratch: int) -> None:
     x, branch, scale, limit, out = arguments[0]
     for row in range(*task_rows(x, task)):
+        claim(row_at(out, row), 4 * x.width)
         for column in range(0, 4 * x.width, v.REGISTER):
             _add(row_at(x, row) + column, row_at(branch, row) + column, scale, limit, row_at(out, row) + column)
 

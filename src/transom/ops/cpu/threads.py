@@ -2,12 +2,14 @@
 
 The calling thread leads: it opens one step at a time on a shared board, and takes tasks like any other. A step ends
 when its tasks are done, not when every thread has arrived, so a thread that has lost its core delays nobody unless
-it holds a task.
+it holds a task. Tasks are dealt into a few queues, and each thread empties its own first, so that from step to step
+it keeps the same rows, heads or columns in its caches.
 """
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from numba import types
@@ -18,26 +20,38 @@ from transom.ops.cpu.vector import fetch_add, invoke, observe, pause, publish, r
 
 # A step is five integers: kernel, arguments, count, grain, fan. It has ceil(*count / grain) * fan tasks.
 STEP_BYTES = 40
-# Byte offsets on the board. Counters that different threads wait on lie in different cache lines.
-UNCLAIMED, KERNEL, ARGUMENTS, TASKS, SCRATCH, SCRATCH_BYTES, DONE, RUNNING = 0, 8, 16, 24, 32, 40, 128, 256
+# Byte offsets on the board. Counters that different threads write lie in different pairs of cache lines.
+KERNEL, ARGUMENTS, TASKS, SCRATCH, SCRATCH_BYTES, QUEUES, RUNNING, DONE, UNCLAIMED = (
+    0,
+    8,
+    16,
+    24,
+    32,
+    128,
+    136,
+    256,
+    384,
+)
+QUEUE_BYTES, MAX_QUEUES = 128, 8
 SPINS, YIELDS, NAPS = 1000, 1500, 20  # a waiting thread spins about 20 us, yields about 1 ms, then naps
 
-_yield = types.ExternalFunction("sched_yield", types.int32())
-_sleep = types.ExternalFunction("usleep", types.int32(types.int64))
+_yield: Any = types.ExternalFunction("sched_yield", types.int32())
+_sleep: Any = types.ExternalFunction("usleep", types.int32(types.int64))
 
 
 @helper
 def _take_tasks(board: int, thread: int) -> bool:
-    """Work until no task is unclaimed. The board cannot change while this thread holds tasks that it has not reported."""
-    done = 0
-    while observe(board + UNCLAIMED) > 0:
-        left = fetch_add(board + UNCLAIMED, -1)
-        if left <= 0:
-            break
-        scratch = read("int64", board + SCRATCH) + thread * read("int64", board + SCRATCH_BYTES)
-        task = read("int64", board + TASKS) - left
-        invoke(read("int64", board + KERNEL), read("int64", board + ARGUMENTS), task, scratch)
-        done += 1
+    """Work until every task is claimed. The board cannot change while this thread has tasks to report."""
+    done, queues = 0, read("int64", board + QUEUES)
+    for turn in range(queues):
+        queue = (thread + turn) % queues
+        while observe(board + UNCLAIMED + queue * QUEUE_BYTES) > 0:
+            left = fetch_add(board + UNCLAIMED + queue * QUEUE_BYTES, -1)
+            if left > 0:
+                scratch = read("int64", board + SCRATCH) + thread * read("int64", board + SCRATCH_BYTES)
+                task = read("int64", board + TASKS) * (queue + 1) // queues - left
+                invoke(read("int64", board + KERNEL), read("int64", board + ARGUMENTS), task, scratch)
+                done += 1
     if done:
         fetch_add(board + DONE, done)
     return done > 0
@@ -55,6 +69,7 @@ def _wait(round_: int) -> None:
 
 @Native
 def _lead(board: int, steps: int, count: int) -> None:
+    queues = read("int64", board + QUEUES)
     for step in range(steps, steps + count * STEP_BYTES, STEP_BYTES):
         function, arguments = read("int64", step, 0), read("int64", step, 1)
         tasks = -(-read("int64", read("int64", step, 2)) // read("int64", step, 3)) * read("int64", step, 4)
@@ -65,9 +80,12 @@ def _lead(board: int, steps: int, count: int) -> None:
             write("int64", board + ARGUMENTS, 0, arguments)
             write("int64", board + TASKS, 0, tasks)
             target = observe(board + DONE) + tasks
-            publish(board + UNCLAIMED, tasks)
-            _take_tasks(board, np.int64(0))
-            idle = np.int64(0)
+            for queue in range(queues - 1, -1, -1):
+                publish(
+                    board + UNCLAIMED + queue * QUEUE_BYTES, tasks * (queue + 1) // queues - tasks * queue // queues
+                )
+            _take_tasks(board, 0)
+            idle = 0
             while observe(board + DONE) < target:
                 _wait(idle)
                 idle += 1
@@ -76,7 +94,7 @@ def _lead(board: int, steps: int, count: int) -> None:
 @Native
 def _follow(board: int, thread: int) -> None:
     """Stay for the next run, which in decoding follows at once; leave when none comes."""
-    idle = np.int64(0)
+    idle = 0
     while idle < SPINS + YIELDS + NAPS or observe(board + RUNNING):
         if _take_tasks(board, thread):
             idle = 0
@@ -88,7 +106,8 @@ def _follow(board: int, thread: int) -> None:
 class Team:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._board = allocate(512).view(np.int64)
+        self._board = allocate(UNCLAIMED + MAX_QUEUES * QUEUE_BYTES).view(np.int64)
+        self._board[QUEUES // 8] = min(threads, MAX_QUEUES)
         self._address = self._board.ctypes.data
         self._scratch = allocate(0)
         self._pool = ThreadPoolExecutor(threads, "transom-kernels")

@@ -1,15 +1,15 @@
 """The innermost products: a few rows of inputs by one panel of weights, with the sums held in registers.
 
-Every tile is `tile(panel, inputs, depth, out, ahead, pace)`. `inputs` lists the rows' addresses, and `out` is float32
-with OUT_STRIDE bytes a row. For each 64 bytes of weights that it reads, a tile prefetches `ahead` and moves it on by
-`pace`, so the tiles that share a panel fetch the next one between them.
+Every tile is `tile(panel, inputs, depth, out, ahead, lines)`. `inputs` lists the rows' addresses, and `out` is float32
+with OUT_STRIDE bytes a row. For each GROUP of inputs a tile prefetches the next `lines` cache lines from `ahead`, so
+that the tiles which share a panel fetch the next one between them.
 """
 
 from functools import cache
 from typing import Any
 
 from transom.ops.cpu import vector as v
-from transom.ops.cpu.compiler import Native
+from transom.ops.cpu.compiler import Native, helper
 from transom.ops.cpu.formats import (
     BLOCK,
     FLOAT_BYTES,
@@ -36,38 +36,51 @@ def tile(format_: str, rows: int) -> Native:
     return (_float_tile if format_ in FLOAT_BYTES else _integer_tile)(format_, rows)
 
 
+@helper
+def fetch(ahead: int, lines: int, once: bool) -> int:
+    for _ in range(lines):
+        if once:
+            v.prefetch(ahead, "once")
+        else:
+            v.prefetch(ahead)
+        ahead += 64
+    return ahead
+
+
 def _float_tile(format_: str, rows: int) -> Native:
     step_bytes = PANEL * FLOAT_BYTES[format_]
 
-    def tile(panel: int, inputs: int, depth: int, out: int, ahead: int, pace: int) -> None:
+    def tile(panel: int, inputs: int, depth: int, out: int, ahead: int, lines: int) -> None:
         x, total = v.listed_rows(inputs, rows), v.zeros("float32", rows, TILE_REGISTERS)
-        for index in range(depth):
-            total = _add_input(format_, total, panel + index * step_bytes, x, index, ahead, pace)
-            ahead += pace * step_bytes >> 6
+        for first in range(0, depth, GROUP):
+            ahead = fetch(ahead, lines, rows == 1)
+            for index in range(first, min(first + GROUP, depth)):
+                total = _add_input(format_, total, panel + index * step_bytes, x, index)
         v.store("float32", v.strided_rows(out, OUT_STRIDE, rows), total)
 
     return Native(tile)
 
 
 @traced
-def _add_input(format_: str, total: Any, weights: Any, x: Any, index: Any, ahead: Any, pace: Any) -> Any:
-    for line in range(-(-PANEL * FLOAT_BYTES[format_] // 64)):
-        v.prefetch(ahead + pace * line)
+def _add_input(format_: str, total: Any, weights: Any, x: Any, index: Any) -> Any:
     return v.fma(v.load(format_, weights, TILE_REGISTERS), v.broadcast("float32", x + 4 * index), total)
 
 
 def _integer_tile(format_: str, rows: int) -> Native:
     block_bytes = INTEGER_FORMATS[format_].block_bytes
 
-    def tile(panel: int, inputs: int, depth: int, out: int, ahead: int, pace: int) -> None:
+    def tile(panel: int, inputs: int, depth: int, out: int, ahead: int, lines: int) -> None:
         x, total = v.listed_rows(inputs, rows), v.zeros("float32", rows, TILE_REGISTERS)
         for index in range((depth + BLOCK - 1) // BLOCK):
             block, at = panel + index * block_bytes, index * INPUT_BLOCK_BYTES
             sums = v.zeros("int32", rows, TILE_REGISTERS)
-            for group in range(GROUPS):
-                sums = _add_group(format_, sums, block, x, at, group, ahead, pace)
-            total = _add_block(format_, total, sums, block, x, at, ahead, pace)
-            ahead += pace * block_bytes >> 6
+            if lines:
+                for group in range(GROUPS):
+                    ahead = fetch(ahead, lines, rows == 1)
+                    sums = _add_group(format_, sums, block, x, at, group)
+            else:
+                sums = _add_groups(format_, sums, block, x, at)
+            total = _add_block(format_, total, sums, block, x, at)
         v.store("float32", v.strided_rows(out, OUT_STRIDE, rows), total)
 
     return Native(tile)
@@ -83,7 +96,7 @@ def _weight_steps(bits: int, codes: Any) -> list[Tile]:
 
 
 @traced
-def _add_group(format_: str, total: Any, block: Any, x: Any, at: Any, group: Any, ahead: Any, pace: Any) -> Any:
+def _add_group(format_: str, total: Any, block: Any, x: Any, at: Any, group: Any) -> Any:
     form = INTEGER_FORMATS[format_]
     group_bytes = form.factors_at // GROUPS
     sums = total
@@ -91,8 +104,6 @@ def _add_group(format_: str, total: Any, block: Any, x: Any, at: Any, group: Any
         sums = v.broadcast("int32", x + (at + group * 4 + INPUT_OFFSETS)) if ISA.weight_zero else v.zeros("int32")
     x = x + (at + group * GROUP)
     for offset in range(0, group_bytes, STEP_BYTES):
-        for line in range(offset // 64, (offset + STEP_BYTES) // 64):
-            v.prefetch(ahead + pace * (group * (group_bytes // 64) + line))
         for weights in _weight_steps(form.bits, block + group * group_bytes + offset):
             sums = v.dot_bytes(sums, weights, v.broadcast("int32", x))
             x = x + 4
@@ -102,10 +113,16 @@ def _add_group(format_: str, total: Any, block: Any, x: Any, at: Any, group: Any
 
 
 @traced
-def _add_block(format_: str, total: Any, sums: Any, block: Any, x: Any, at: Any, ahead: Any, pace: Any) -> Any:
+def _add_groups(format_: str, total: Any, block: Any, x: Any, at: Any) -> Any:
+    x = x + at
+    for group in range(GROUPS):
+        total = _add_group(format_, total, block, x, 0, group)
+    return total
+
+
+@traced
+def _add_block(format_: str, total: Any, sums: Any, block: Any, x: Any, at: Any) -> Any:
     form = INTEGER_FORMATS[format_]
-    for line in range(form.factors_at // 64, -(-form.block_bytes // 64)):
-        v.prefetch(ahead + pace * line)
     if ISA.weight_zero and not (form.factors or ISA.narrow):
         sums = sums + v.broadcast("int32", x + (at + INPUT_OFFSET_TOTAL))
     scales = v.load("bfloat16", block + form.scales_at, TILE_REGISTERS) * v.broadcast("float32", x + (at + INPUT_SCALE))

@@ -19,7 +19,14 @@ from numba.extending import lower_builtin, models, register_model
 from transom.ops.cpu.isa import LANES
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-_SCALARS = {types.int64: I64, types.int32: I32, types.int16: I16, types.int8: I8, types.float32: F32, types.float64: ir.DoubleType()}
+_SCALARS: dict[Any, ir.Type] = {
+    types.int64: I64,
+    types.int32: I32,
+    types.int16: I16,
+    types.int8: I8,
+    types.float32: F32,
+    types.float64: ir.DoubleType(),
+}
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 builder = _builder.get
 

@@ -11,10 +11,32 @@ from typing import Any
 
 from llvmlite import ir
 
-from transom.ops.cpu.isa import ISA, LANES, NATIVE
-from transom.ops.cpu.tracing import F32, I8, I16, I32, I64, Tile, builder, call, convert, each, side_by_side, traced, vector
+from transom.ops.cpu.isa import IS_AMD, ISA, LANES, NATIVE
+from transom.ops.cpu.tracing import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Tile,
+    builder,
+    call,
+    convert,
+    each,
+    side_by_side,
+    traced,
+    vector,
+)
 
-STORED = {"float64": ir.DoubleType(), "float32": F32, "int64": I64, "int32": I32, "int16": I16, "int8": I8, "bfloat16": I16}
+STORED = {
+    "float64": ir.DoubleType(),
+    "float32": F32,
+    "int64": I64,
+    "int32": I32,
+    "int16": I16,
+    "int8": I8,
+    "bfloat16": I16,
+}
 BYTES = {"float64": 8, "float32": 4, "int64": 8, "int32": 4, "int16": 2, "int8": 1, "bfloat16": 2}
 FLOATS, INTS, WORDS, OCTETS = vector(F32), vector(I32), vector(I16, 2), vector(I8, 4)
 REGISTER = 4 * LANES  # bytes
@@ -84,8 +106,11 @@ def strided_rows(address: Any, stride: Any, rows: int) -> Any:
 
 
 @traced
-def prefetch(address: Any) -> None:
-    address.map(lambda at: call("llvm.prefetch.p0", ir.VoidType(), _pointer(at, I8), I32(0), I32(3), I32(1)))
+def prefetch(address: Any, use: str = "read") -> None:
+    """`use` is "read", "write" or "once". Reading once bypasses outer caches, which suits AMD but not Intel."""
+    hints = I32(int(use == "write")), I32(0 if use == "once" and IS_AMD else 3), I32(1)
+    instruction = call("llvm.prefetch.p0", ir.VoidType(), _pointer(address.parts[0, 0], I8), *hints)
+    instruction.attributes.add("convergent")  # stops LLVM from unrolling the short loops that prefetch
 
 
 # Lanes
@@ -170,7 +195,10 @@ def swap(tile: Tile, distance: int) -> Tile:
 
 def across(combine: Callable[[Tile, Tile], Tile], tile: Tile) -> Tile:
     """Combine all the values of each row, and put the result in every lane of one register."""
-    tile = reduce(combine, tile.registers)
+    registers = tile.registers
+    while len(registers) > 1:  # a tree, since a chain would be slow
+        registers = [*registers[2:], combine(*registers[:2])]
+    [tile] = registers
     for power in range(LANES.bit_length() - 1):
         tile = combine(tile, swap(tile, 1 << power))
     return tile
@@ -188,7 +216,9 @@ def hadamard(tile: Tile) -> Tile:
             tile = fma(tile, [-1.0 if index & distance else 1.0 for index in range(LANES)], swap(tile, distance))
         else:
             pairs = enumerate(zip(tile.registers, swap(tile, distance).registers, strict=True))
-            tile = side_by_side([far - near if index * LANES & distance else far + near for index, (near, far) in pairs])
+            tile = side_by_side(
+                [far - near if index * LANES & distance else far + near for index, (near, far) in pairs]
+            )
     return tile
 
 
@@ -198,16 +228,18 @@ def polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
 
 
 def power_of_two(exponent: Tile) -> Tile:
-    """For whole exponents from -126 to 127."""
+    """For whole exponents up to 127; the lowest, -127, gives zero."""
     return as_floats(as_ints(exponent + (ROUNDER + 127)) << 23)
 
 
 def exp2(x: Tile, factor: float = 1.0) -> Tile:
-    """factor * 2**x for x up to 127, within 3e-7 of it. Below 2**-100 it stays there, clear of slow subnormal numbers."""
-    x = maximum(x, -100.0)
+    """factor * 2**x for x up to 127, within 3e-7 of it. It is exactly zero from x = -127 down."""
+    x = maximum(x, -127.0)
     shifted = x + (ROUNDER + 127)
     fraction = x - (shifted - (ROUNDER + 127))
-    series = polynomial(fraction, [factor * c for c in (1.326472e-3, 9.671513e-3, 5.550734e-2, 0.2402224, 0.6931470, 1)])
+    series = polynomial(
+        fraction, [factor * c for c in (1.326472e-3, 9.671513e-3, 5.550734e-2, 0.2402224, 0.6931470, 1)]
+    )
     return series * as_floats(as_ints(shifted) << 23)
 
 
@@ -230,8 +262,8 @@ def _plain_dot(a: Tile, b: Tile, parts: ir.VectorType, lane_type: ir.VectorType,
 
 
 def _in_order(sums: Tile) -> Tile:
-    """Keep LLVM from regrouping a chain of additions into a tree, which needs more registers than there are."""
-    barrier = ir.InlineAsm(ir.FunctionType(INTS, [INTS]), "", "=x,0")
+    """Keep LLVM from regrouping a chain of additions or moving loads up it, which spills registers."""
+    barrier = ir.InlineAsm(ir.FunctionType(INTS, [INTS]), "", "=x,0", side_effect=True)
     return sums.map(lambda part: builder().call(barrier, [part])) if NATIVE else sums
 
 
@@ -240,7 +272,9 @@ def dot_bytes(sums: Tile, weights: Tile, inputs: Tile) -> Tile:
     extend = "zext" if ISA.weight_zero else "sext"
     octets = [_cast(operand, "bitcast", OCTETS) for operand in (weights, inputs)]
     if ISA.narrow:
-        pairs = _instruction(ISA.byte_dot, WORDS, *octets) if NATIVE else _plain_dot(*octets, OCTETS, WORDS, extend)
+        pairs = (
+            _instruction(ISA.byte_dot, WORDS, *octets) if NATIVE else _plain_dot(weights, inputs, OCTETS, WORDS, extend)
+        )
         return _in_order(as_ints(_cast(sums, "bitcast", WORDS) + _cast(pairs, "bitcast", WORDS)))
     if NATIVE and ISA.byte_dot:
         # Every LLVM version accepts the x86 dots with 32-bit lanes; only recent ones accept bytes.
@@ -283,7 +317,9 @@ def look_up(table: Sequence[int], nibbles: Tile) -> Tile:
 
 @traced
 def fetch_add(address: Any, amount: Any) -> Any:
-    return address.map(lambda at, by: builder().atomic_rmw("add", _pointer(at, I64), by, "acq_rel"), convert(amount, I64))
+    return address.map(
+        lambda at, by: builder().atomic_rmw("add", _pointer(at, I64), by, "acq_rel"), convert(amount, I64)
+    )
 
 
 @traced
