@@ -45,7 +45,9 @@ def test_an_interrupted_or_truncated_packing_is_not_trusted(cache):
         store.stored("a", 1000, interrupted)
     assert filled("a", 2)[100] == 2
     os.truncate(cache / "a.packed", 500)
+    (cache / "killed.partial").write_bytes(bytes(10))
     assert filled("a", 3)[100] == 3
+    assert not list(cache.glob("*.partial"))
 
 
 def test_the_limit_evicts_what_was_used_longest_ago(cache, monkeypatch):

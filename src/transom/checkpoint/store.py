@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -47,18 +48,23 @@ def _map(path: Path) -> np.ndarray:
 
 
 def _create(path: Path, size: int, fill: Callable[[Write], None]) -> None:
-    from filelock import FileLock  # slow to import, and a warm start does not come here
+    from filelock import FileLock, Timeout  # slow to import, and a warm start does not come here
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.parent / "partial"
-    with FileLock(path.parent / "lock"):
-        if _is_whole(path, size):  # another process made it while this one waited
+    for other in path.parent.glob("*.partial"):
+        with contextlib.suppress(Timeout), FileLock(other.with_suffix(".lock"), blocking=False):
+            other.unlink(missing_ok=True)  # its writer was killed
+    partial = path.with_suffix(".partial")
+    if partial.exists():
+        print("Waiting for another process that is packing these weights...", file=sys.stderr)
+    with FileLock(path.with_suffix(".lock")):
+        if _is_whole(path, size):
             return
-        partial.unlink(missing_ok=True)  # left by a process that was killed
         _make_room(path.parent, size)
         try:
+            partial.touch(0o600)  # the checkpoint may be private
             # Linux gives a file huge pages where it is written in pieces that large.
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=8 * HUGE_PAGE) as file:
+            with partial.open("wb", buffering=8 * HUGE_PAGE) as file:
                 fill(lambda offset, data: file.writelines((bytes(offset - file.tell()), data.data)))
                 file.write(bytes(size - file.tell()))
                 file.flush()
