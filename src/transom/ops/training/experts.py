@@ -1,0 +1,161 @@
+"""Experts over token-expert pairs that are sorted by expert.
+
+One expert runs at a time, so what lies between its products stays in cache. Only the inputs of the activation are kept.
+A pair's gate multiplies its hidden row, not its output, so the gate's gradient needs no copy of the outputs either.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from transom.ops.cpu import vector as v
+from transom.ops.cpu.compiler import Native, kernel
+from transom.ops.cpu.isa import LANES
+from transom.ops.cpu.products import _share_passed
+from transom.ops.cpu.rowwise import total
+from transom.ops.cpu.tracing import Tile, traced
+from transom.ops.training.kernels import KINDS, get, launch_rows, put
+from transom.ops.training.linear import PARTS, Product, empty_gradients, save, saved
+
+
+class Pairs:
+    """The assignments with a gate other than zero, sorted by expert and then by token."""
+
+    def __init__(self, choices: Tensor, gates: Tensor, experts: int) -> None:
+        kept = gates != 0
+        places = kept.flatten().nonzero()[:, 0]
+        chosen, order = choices.flatten()[places].sort(stable=True)
+        self.places = places[order]  # in the flat gates
+        self.tokens = self.places // choices.shape[1]
+        self._ends = torch.bincount(chosen, minlength=experts).cumsum(0).tolist()
+        self._by_token = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)))
+        self._offsets = kept.sum(1).cumsum(0) - kept.sum(1)
+
+    def __iter__(self) -> Iterator[tuple[int, slice]]:
+        return enumerate(slice(*span) for span in pairwise([0, *self._ends]))
+
+    def sum_by_token(self, rows: Tensor) -> Tensor:
+        return F.embedding_bag(self._by_token, rows, self._offsets, mode="sum")
+
+
+class Experts(torch.autograd.Function):
+    """`gates` is float32 [pairs]. `parts` are those of the gate matrix (if there is one), of up and of down."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gates: Tensor, pairs: Pairs, activation: str, *parts: Any) -> Tensor:
+        *inward, down = _matrices(parts)
+        shape = len(gates), down[0].shape[2]
+        inner, out = [x.new_empty(shape) for _ in inward], x.new_empty(len(gates), x.shape[1])
+        activate = _activate(activation, KINDS[x.dtype], len(inward) == 2)
+        for expert, span in pairs:
+            if span.start == span.stop:
+                continue
+            rows = x.index_select(0, pairs.tokens[span])
+            for matrix, results in zip(inward, inner, strict=True):
+                Product(matrix, x.dtype, expert).forward(rows, results[span])
+            hidden = x.new_empty(len(rows), shape[1])
+            launch_rows(activate, hidden.shape, inner[0][span], inner[-1][span], gates[span], hidden)
+            Product(down, x.dtype, expert).forward(hidden, out[span])
+        save(ctx, x, gates, pairs, activation, inner[0], inner[-1], *parts)
+        return pairs.sum_by_token(out)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+        x, gates, pairs, activation, first, second, *parts = saved(ctx)
+        gradients = empty_gradients(parts, ctx.needs_input_grad[4:])
+        matrices = list(zip(_matrices(parts), _matrices(gradients), strict=True))
+        dx, dgates = x.new_empty(len(gates), x.shape[1]), torch.empty_like(gates)
+        activate_back = _activate_back(activation, KINDS[x.dtype], len(matrices) == 3)
+        for expert, span in pairs:
+            if span.start == span.stop:
+                for gradient in gradients:
+                    if gradient is not None:
+                        gradient[expert] = 0
+                continue
+            *inward, down = (Product(matrix, x.dtype, expert, wanted) for matrix, wanted in matrices)
+            rows, dout = (each.index_select(0, pairs.tokens[span]) for each in (x, dy))
+            hidden, *slopes = (x.new_empty(len(rows), first.shape[1]) for _ in matrices)
+            narrow = down.backward(dout, hidden)
+            arguments = first[span], second[span], gates[span], hidden, slopes[0], slopes[-1], dgates[span]
+            launch_rows(activate_back, hidden.shape, *arguments)
+            down.learn(hidden, dout, narrow)
+            for index, (product, slope) in enumerate(zip(inward, slopes, strict=True)):
+                product.learn(rows, slope, product.backward(slope, dx[span], add=index > 0))
+        return pairs.sum_by_token(dx), dgates, None, None, *gradients
+
+
+def _matrices(parts: Any) -> list[Any]:
+    return [parts[at : at + PARTS] for at in range(0, len(parts), PARTS)]
+
+
+@cache
+def _activate(activation: str, kind: str, gated: bool) -> Native:
+    size = v.BYTES[kind]
+
+    @kernel(int, int, int, int, int, int, int)
+    def activate(arguments: Any, task: int, scratch: int) -> None:
+        rows, width, grain, first, second, gates, hidden = arguments[0]
+        for row in range(task * grain, min((task + 1) * grain, rows)):
+            at, gate = row * width * size, v.read("float32", gates, row)
+            for column in range(0, width, LANES):
+                _hidden(activation, kind, gated, first + at, second + at, gate, hidden + at, column, width)
+
+    return activate
+
+
+@traced
+def _hidden(activation: str, kind: str, gated: bool, first: Any, second: Any, gate: Any, out: Any, *place: Any) -> None:
+    x = get(kind, first, *place)
+    put(kind, out, *place, x * _share_passed(activation, x) * (get(kind, second, *place) * gate if gated else gate))
+
+
+@cache
+def _activate_back(activation: str, kind: str, gated: bool) -> Native:
+    size = v.BYTES[kind]
+
+    @kernel(int, int, int, int, int, int, int, int, int, int)
+    def activate_back(arguments: Any, task: int, scratch: int) -> None:
+        """`hidden` comes in as the gradient of the hidden rows, and goes out as those rows."""
+        rows, width, grain, first, second, gates, hidden, dfirst, dsecond, dgates = arguments[0]
+        for row in range(task * grain, min((task + 1) * grain, rows)):
+            at, gate, dgate = row * width * size, v.read("float32", gates, row), v.zeros("float32")
+            for column in range(0, width, LANES):
+                dgate = _slopes(
+                    activation, kind, gated, gate, dgate, column, width, at, first, second, hidden, dfirst, dsecond
+                )
+            v.write("float32", dgates, row, total(dgate))
+
+    return activate_back
+
+
+@traced
+def _slopes(
+    activation: str, kind: str, gated: bool, gate: Any, dgate: Any, column: Any, width: Any, at: Any, *matrices: Any
+) -> Any:
+    (first, second, hidden, dfirst, dsecond), place = (matrix + at for matrix in matrices), (column, width)
+    x, slope, up = get(kind, first, *place), get(kind, hidden, *place), get(kind, second, *place) if gated else 1.0
+    share = _share_passed(activation, x)
+    active, dhidden = x * share, slope * gate
+    put(kind, dfirst, *place, dhidden * up * v.fma(x, _share_slope(activation, x, share), share))
+    if gated:
+        put(kind, dsecond, *place, dhidden * active)
+    put(kind, hidden, *place, active * (up * gate))
+    return v.fma(slope, active * up, dgate)
+
+
+def _share_slope(activation: str, x: Tile, share: Tile) -> Tile:
+    """The derivative of `_share_passed`."""
+    if activation == "gelu":
+        return v.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    logistic = share * (1.0 - share)
+    if activation == "gelu_tanh":
+        return logistic * v.fma(x * x, 3 * 0.044715, 1.0) * math.sqrt(8 / math.pi)
+    return logistic

@@ -1,0 +1,115 @@
+"""Running Numba kernels on PyTorch's tensors and on PyTorch's own threads.
+
+A second pool of threads would spin while the first one worked, so tasks go to the OpenMP team that runs the products.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from llvmlite import ir
+from torch import Tensor
+
+from transom.ops.cpu import vector as v
+from transom.ops.cpu.compiler import Native
+from transom.ops.cpu.isa import LANES
+from transom.ops.cpu.memory import round_up
+from transom.ops.cpu.tracing import I16, I32, Tile, builder, call, traced, vector
+
+KINDS = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
+TASK_VALUES = 16384  # in a task of whole rows
+
+# Byte offsets in the description of a launch.
+KERNEL, TASKS, SCRATCH_BYTES, NEXT_SCRATCH, NEXT_TASK, ARGUMENTS = range(0, 48, 8)
+
+
+@Native
+def _work(job: int) -> None:
+    scratch = v.fetch_add(job + NEXT_SCRATCH, v.read("int64", job + SCRATCH_BYTES))
+    while True:
+        task = v.fetch_add(job + NEXT_TASK, 1)
+        if task >= v.read("int64", job + TASKS):
+            return
+        v.invoke(v.read("int64", job + KERNEL), job + ARGUMENTS, task, scratch)
+
+
+@cache
+def _parallel() -> Callable[[int, int, int, int], None]:
+    """parallel(function, argument, threads, flags). A PyTorch that was built without OpenMP leaves one thread."""
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    try:
+        return signature(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
+    except AttributeError:
+        return lambda _, job, *__: _work.compiled.ctypes(job)
+
+
+def launch(kernel: Native, *arguments: Tensor | float | None, tasks: int, scratch: int = 0) -> None:
+    """Run the tasks in any order. A tensor, which must be contiguous, arrives as its address, and None as zero."""
+    threads, scratch = torch.get_num_threads(), round_up(scratch, 128)
+    memory = torch.empty(threads * scratch, dtype=torch.uint8)
+    words = [each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments]
+    layout = "5q" + "".join("d" if isinstance(word, float) else "q" for word in words)
+    job = ctypes.create_string_buffer(struct.pack(layout, kernel.address, tasks, scratch, memory.data_ptr(), 0, *words))
+    _parallel()(_work.address, ctypes.addressof(job), threads if tasks > 1 else 1, 0)
+
+
+def rows_per_task(width: int) -> int:
+    return max(TASK_VALUES // width, 1)
+
+
+def launch_rows(kernel: Native, shape: tuple[int, ...], *arguments: Tensor | float | None, scratch: int = 0) -> None:
+    """Share out the rows of a matrix. The kernel's arguments begin with its rows, its width and a task's rows."""
+    rows, width = shape
+    grain = rows_per_task(width)
+    launch(kernel, rows, width, grain, *arguments, tasks=-(-rows // grain), scratch=scratch)
+
+
+# Rows of tensors have no padding, so the last register of a row is masked.
+
+
+def _register(kind: str, row: Any, column: Any, width: Any) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """A pointer to it, whether it lies wholly within the row, and which of its lanes do."""
+    parts = row + column * v.BYTES[kind], width - column > LANES - 1, v.lane_numbers() < width - column
+    address, whole, mask = (part.parts[0, 0] for part in parts)
+    return builder().inttoptr(address, vector(v.STORED[kind]).as_pointer()), whole, mask
+
+
+def _masked(action: str, kind: str) -> str:
+    return f"llvm.masked.{action}.v{LANES}{'f32' if kind == 'float32' else 'i16'}.p0"
+
+
+@traced
+def get(kind: str, row: Any, column: Any, width: Any) -> Any:
+    """One register of a row as float32, with zeros past its width."""
+    (pointer, is_whole, mask), stored, code = _register(kind, row, column, width), vector(v.STORED[kind]), builder()
+    with code.if_else(is_whole, likely=True) as (whole, part):
+        with whole:
+            first = code.load(pointer, align=1), code.block
+        with part:
+            second = call(_masked("load", kind), stored, pointer, I32(1), mask, stored(None)), code.block
+    value = code.phi(stored)
+    for incoming in first, second:
+        value.add_incoming(*incoming)
+    return Tile([value]) if kind == "float32" else v.as_floats(Tile([code.zext(value, v.INTS)]) << 16)
+
+
+@traced
+def put(kind: str, row: Any, column: Any, width: Any, tile: Any) -> None:
+    (pointer, is_whole, mask), code = _register(kind, row, column, width), builder()
+    if kind == "bfloat16":  # to the nearest, with ties to even
+        bits = v.as_ints(tile)
+        rounded = v.where((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16)
+        tile = rounded.map(lambda part: code.trunc(part, vector(I16)))
+    with code.if_else(is_whole, likely=True) as (whole, part):
+        with whole:
+            code.store(tile.parts[0, 0], pointer, align=1)
+        with part:
+            call(_masked("store", kind), ir.VoidType(), tile.parts[0, 0], pointer, I32(1), mask)
+
+
+@traced
+def add_product(total: Any, a: Any, b: Any) -> Any:
+    return v.fma(a, b, total)

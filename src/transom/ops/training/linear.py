@@ -1,0 +1,102 @@
+"""Products with a matrix, its bias and its adapter, and their gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from transom.ops.cpu.formats import Packed
+from transom.ops.training.unpacking import unpack
+
+WEIGHT, BIAS, A, B, SCALE, PARTS = range(6)
+
+
+def parts_of(matrix: Any) -> list[Any]:
+    """A matrix as separate arguments, since autograd does not look inside objects."""
+    lora = matrix.lora
+    return [matrix.weight, matrix.bias, *((None, None, 0.0) if lora is None else (lora.a, lora.b, lora.scale))]
+
+
+def save(ctx: Any, *values: Any) -> None:
+    """`save_for_backward` for values that need not be tensors."""
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
+    ctx.others = [None if isinstance(value, Tensor) else value for value in values]
+
+
+def saved(ctx: Any) -> list[Any]:
+    return [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+
+
+def empty_gradients(parts: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    return [part.new_empty(part.shape) if want else None for part, want in zip(parts, wanted, strict=True)]
+
+
+def multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False, scale: float = 1.0) -> Tensor:
+    """Write or add scale * a @ b to `out`, which may be of a wider type."""
+    if out.dtype == a.dtype:
+        return out.addmm_(a, b, beta=int(add), alpha=scale)
+    product = multiply(a, b, a.new_empty(out.shape), scale=scale)
+    return out.add_(product) if add else out.copy_(product)
+
+
+class Product:
+    """One matrix, or one expert's, in the compute type. It is short-lived, so a frozen model is never dense at once."""
+
+    def __init__(
+        self, parts: Sequence[Any], dtype: torch.dtype, expert: int | None = None, gradients: Sequence[Any] = ()
+    ) -> None:
+        def own(part: Any) -> Any:
+            return part if part is None or expert is None else part[expert]
+
+        def ready(part: Any) -> Any:
+            if isinstance(part, Packed):
+                return unpack(part, expert or 0, dtype)
+            return None if part is None else own(part).to(dtype)
+
+        self.weight, self.bias, self.a, self.b = map(ready, parts[:SCALE])
+        self.scale, self.gradients = parts[SCALE], [own(gradient) for gradient in gradients]
+
+    def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        out = multiply(x, self.weight.T, x.new_empty(len(x), len(self.weight)) if out is None else out)
+        if self.a is not None:
+            multiply(x @ self.a.T, self.b.T, out, True, self.scale)
+        return out if self.bias is None else out.add_(self.bias)
+
+    def backward(self, dy: Tensor, out: Tensor | None, add: bool = False) -> Any:
+        """Write or add the input's gradient to `out`, if that is given. Return what `learn` needs."""
+        narrow = None if self.b is None else dy @ self.b
+        if out is not None:
+            multiply(dy, self.weight, out, add)
+            if narrow is not None:
+                multiply(narrow, self.a, out, True, self.scale)
+        return narrow
+
+    def learn(self, x: Tensor, dy: Tensor, narrow: Any, add: bool = False) -> None:
+        """Write or add the wanted gradients of the parts."""
+        weight, bias, a, b, _ = self.gradients
+        if weight is not None:
+            multiply(dy.T, x, weight, add)
+        if bias is not None:
+            (bias.add_ if add else bias.copy_)(dy.sum(0, dtype=torch.float32))
+        if a is not None:
+            multiply(narrow.T, x, a, add, self.scale)
+        if b is not None:
+            multiply(dy.T, x @ self.a.T, b, add, self.scale)
+
+
+class Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parts: Any) -> Tensor:
+        save(ctx, x, *parts)
+        return Product(parts, x.dtype).forward(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+        x, *parts = saved(ctx)
+        dx, *gradients = empty_gradients([x, *parts], ctx.needs_input_grad)
+        product = Product(parts, x.dtype, None, gradients)
+        product.learn(x, dy, product.backward(dy, dx))
+        return dx, *gradients
