@@ -101,7 +101,7 @@ def test_a_random_model_fills_in_a_schema(served):
 
 def test_tool_choice_forces_or_forbids_a_call(served):
     tools = [openai.pydantic_function_tool(Verdict), *TOOLS]
-    served.force("No", 2)
+    served.force("<tool", 2)
     [choice] = served.chat(
         tools=tools, tool_choice={"type": "function", "function": {"name": "Verdict"}}, seed=0
     ).choices
@@ -111,14 +111,18 @@ def test_tool_choice_forces_or_forbids_a_call(served):
     assert len(choice.message.tool_calls) == 1
     for tool_choice in ("auto", "none"):
         message = served.chat(tools=tools, tool_choice=tool_choice).choices[0].message
-        assert (message.content, message.tool_calls) == ("No", None)
+        assert (message.content, message.tool_calls) == ("<tool", None)
+        chunks = served.chat(tools=tools, tool_choice=tool_choice, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "<tool"
 
 
-@pytest.mark.parametrize("name", ["bytes", "granite", "v3"])
-def test_calls_stream_as_they_come_whole_and_their_ids_are_taken_back(tokenizer, name):
+@pytest.mark.parametrize(
+    ("name", "marker"), [("bytes", None), ("bytes", "<tool_call>"), ("granite", "<tool_call>"), ("v3", None)]
+)
+def test_calls_stream_as_they_come_whole_and_their_ids_are_taken_back(tokenizer, name, marker):
     tokenizer = tokenizer if name == "bytes" else real_tokenizer(name)
     with serving(tokenizer) as served:
-        served.force(tokenizer.call_token, TWO_CALLS)
+        served.force(*([marker + TWO_CALLS] if marker else [tokenizer.call_token, TWO_CALLS]))
         [whole] = served.chat(tools=TOOLS).choices
         with served.client.chat.completions.stream(model="tiny", messages=[user("Hello")], tools=TOOLS) as stream:
             [joined] = stream.get_final_completion().choices

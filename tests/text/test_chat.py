@@ -80,10 +80,10 @@ def test_any_model_makes_the_call_that_is_asked_for(name):
 @pytest.mark.parametrize(
     ("options", "allowed"),
     [
-        ({}, {"prose", "json", "one", "two", "prose, then one"}),
-        ({"tool_choice": "required"}, {"one", "two"}),
+        ({}, {"prose", "json", "one", "two", "spelled", "prose, then one"}),
+        ({"tool_choice": "required"}, {"one", "two", "spelled"}),
         ({"tool_choice": "required", "parallel_tool_calls": False}, {"one"}),
-        ({"response_format": {"type": "json_object"}}, {"json", "one", "two"}),
+        ({"response_format": {"type": "json_object"}}, {"json", "one", "two", "spelled"}),
         ({"response_format": {"type": "json_object"}, "tool_choice": "none"}, {"json"}),
     ],
 )
@@ -94,6 +94,8 @@ def test_tool_choice_and_response_format_decide_what_may_be_written(options, all
         "json": '{\n    "a": [1, 2]\n}',
         "one": one,
         "two": "<|tool_call|>" + TWO_CALLS,
+        "spelled": "<tool_call>" + TWO_CALLS,
+        "spelled, unknown function": "<tool_call>" + TWO_CALLS.replace("note", "other"),
         "prose, then one": "Well." + one,
         "unknown function": one.replace("scale", "shrink"),
         "wrong argument": one.replace("1", '"1"'),
@@ -132,8 +134,9 @@ def test_arguments_may_hold_anything_and_mistrals_own_id_is_passed_over():
     assert prompt.parse(ids[:-8], tokenizer.decode(ids[:-8])).finish_reason("length") == "length"
 
 
-def test_spelling_the_marker_calls_nothing():
-    tokenizer, text = real_tokenizer("granite"), "<|tool_call|>" + TWO_CALLS
+@pytest.mark.parametrize("text", ["<|tool_call|>" + TWO_CALLS, "It says <tool_call>" + TWO_CALLS, "<tools>", "<tool"])
+def test_prose_that_quotes_or_resembles_a_marker_calls_nothing(text):
+    tokenizer = real_tokenizer("granite")
     reply = prepare_chat(tokenizer, ASK, TOOLS).parse(tokenizer.encode(tokenizer.quote(text)), text)
     assert (reply.content, reply.tool_calls) == (text, [])
 

@@ -35,7 +35,7 @@ class ChatChoice:
         self._begun = False
 
     def chunks(self, update: Update) -> list[Object]:
-        content, calls = self._reply.push(update.token_ids, update.text)
+        content, calls = self._reply.push(update.token_ids, update.text, last=bool(update.finish_reason))
         chunks = [] if self._begun else [self._choice(delta={"role": "assistant", "content": ""})]
         self._begun = True
         delta: Object = {"content": content} if content else {}
@@ -49,7 +49,7 @@ class ChatChoice:
 
     def whole(self, update: Update) -> Object:
         reply = self._reply
-        reply.push(update.token_ids, update.text)
+        reply.push(update.token_ids, update.text, last=True)
         message: Object = {"role": "assistant", "content": reply.content, "refusal": None}
         if calls := reply.tool_calls:
             message |= {"content": reply.content or None, "tool_calls": [call.as_dict() for call in calls]}

@@ -20,23 +20,23 @@ class ChatPrompt:
     tokenizer: Tokenizer
     token_ids: list[int]
     grammar: "LLMatcher | None" = None
-    call_token: int | None = None  # set if the reply may call tools
+    may_call: bool = False
     may_be_prose: bool = True
 
     def constraint(self) -> Constraint | None:
         """A fresh one, for one reply."""
         if self.grammar is None:
             return None
-        return Constraint(self.grammar.deep_copy(), self.call_token if self.may_be_prose else None)
+        return Constraint(self.grammar.deep_copy(), self.tokenizer, self.may_be_prose)
 
     def reply(self) -> Reply:
         """A fresh reader, to `push` one reply into as it arrives."""
-        return Reply(self.tokenizer, self.token_ids, self.call_token)
+        return Reply(self.tokenizer, self.token_ids, self.may_call)
 
     def parse(self, token_ids: Sequence[int], text: str) -> Reply:
         """A whole reply's content and tool calls."""
         reply = self.reply()
-        reply.push(token_ids, text)
+        reply.push(token_ids, text, last=True)
         return reply
 
 
@@ -60,8 +60,7 @@ def prepare_chat(
         return ChatPrompt(tokenizer, token_ids)
     parallel = parallel_tool_calls and not isinstance(tool_choice, Mapping)
     grammar = compile_grammar(tokenizer, functions, parallel, None if must_call else answer)
-    call_token = tokenizer.call_token if functions else None
-    return ChatPrompt(tokenizer, token_ids, grammar, call_token, may_be_prose=not must_call and answer is None)
+    return ChatPrompt(tokenizer, token_ids, grammar, bool(functions), may_be_prose=not must_call and answer is None)
 
 
 def _check_size(schemas: object) -> None:
@@ -94,7 +93,7 @@ def _answer_schema(response_format: Json | None) -> Json | None:
             return None
         case {"type": "json_object"}:
             return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": {**schema}}}:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return schema
     raise TransomError(
         "response_format must have the type text, json_object, or json_schema with {'json_schema': {'schema': {...}}}."

@@ -18,7 +18,7 @@ MAX_SCHEMA_BYTES = 256 << 10  # a request's tools and response format together
 # Enough white space to indent, but not so much that a model can pad a reply without end.
 _SPACE = r"( |\n[ \t]{0,40})"
 _CALLS = r"""
-calls: {marker} SPACE? "[" SPACE? call {more} SPACE? "]"
+calls: ({marker}) SPACE? "[" SPACE? call {more} SPACE? "]"
 call: "{{" SPACE? "\"name\"" colon ({functions}) (comma "\"id\"" colon /"[A-Za-z0-9]{{9}}"/)? SPACE? "}}"
 arguments: comma "\"arguments\"" colon
 colon: ":" SPACE?
@@ -30,10 +30,13 @@ _vocabularies: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
 
 
 class Constraint:
-    """One reply's place in a grammar. With a `trigger`, the reply is free until that token starts the grammar."""
+    """One reply's place in a grammar. If it `may_be_prose`, the grammar starts only when the model opens a call."""
 
-    def __init__(self, matcher: "LLMatcher", trigger: int | None = None) -> None:
-        self._matcher, self._trigger = matcher, trigger
+    def __init__(self, matcher: "LLMatcher", tokenizer: Tokenizer, may_be_prose: bool) -> None:
+        self._matcher, self._tokenizer, self._free = matcher, tokenizer, may_be_prose
+        # The text's last character often shares a token with the list's first, so the grammar must take over before it.
+        self._call_text = tokenizer.call_text[:-1].encode()
+        self._opening: list[int] | None = [] if self._call_text else None  # the reply, while it may become that text
 
     @property
     def finished(self) -> bool:
@@ -41,17 +44,28 @@ class Constraint:
 
     def mask(self, logits: np.ndarray) -> None:
         """Sets the logits [vocab] of the tokens that cannot come next to minus infinity."""
-        if self._trigger is None:
+        if not self._free:
             bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
             self._check()
             allowed = np.unpackbits(bits, count=len(logits), bitorder="little")  # zeros past the tokenizer's ids
             np.putmask(logits, allowed == 0, -np.inf)
 
     def accept(self, token_id: int) -> None:
-        if self._trigger in (None, token_id):
-            self._trigger = None
-            self._matcher.consume_token(token_id)
-            self._check()
+        if not self._free or token_id == self._tokenizer.call_token:
+            self._consume([token_id])
+        elif self._opening is not None:
+            if token_id not in self._tokenizer.hidden_tokens and self._tokenizer.token_bytes(token_id):
+                self._opening.append(token_id)
+            written = b"".join(map(self._tokenizer.token_bytes, self._opening))
+            if written == self._call_text:
+                self._consume(self._opening)
+            elif not self._call_text.startswith(written):
+                self._opening = None
+
+    def _consume(self, token_ids: list[int]) -> None:
+        self._free = False
+        self._matcher.consume_tokens(token_ids)
+        self._check()
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -69,7 +83,7 @@ def compile_grammar(
         starts.append("calls")
         choices = [f'"\\"{name}\\"" arguments schema{index}' for index, name in enumerate(functions)]
         more = "(comma call)*" if parallel else ""
-        marker = f"<[{tokenizer.call_token}]>"
+        marker = f"<[{tokenizer.call_token}]>" + (f' | "{tokenizer.call_text}"' if tokenizer.call_text else "")
         rules.append(_CALLS.format(marker=marker, more=more, functions=" | ".join(choices), space=_SPACE))
         rules += [f"schema{index}: {_arguments_rule(function)}" for index, function in enumerate(functions.values())]
     if answer is not None:

@@ -2,7 +2,9 @@
 
 import json
 import re
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -19,9 +21,13 @@ from transom.text.tokenizer import Json, Tokenizer
 if TYPE_CHECKING:
     from transom.text.template import ChatTemplate
 
-_CALL_SPELLINGS = ("[TOOL_CALLS]", "<|tool_call|>")  # Mistral's and Granite's
+# Mistral's and Granite's call tokens. Granite 3.1 is told to write its token, and writes the text beside it instead.
+_CALL_SPELLINGS = {"[TOOL_CALLS]": "", "<|tool_call|>": "<tool_call>"}
 _MARKUP = re.compile(r"<\S+>|\[\S+\]")  # an added token of this shape is a control token, flagged or not
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Encoding briefly takes about 150 bytes a character, so long texts take turns.
+_LONG_TEXT, _ONE_LONG_TEXT = 100_000, threading.Lock()
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as U+0100 and up.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -56,6 +62,7 @@ class HubTokenizer(Tokenizer):
         source = templates.get("tool_use", templates.get("default", ""))
         calls = [i for i in self.control_tokens if added[i].content in _CALL_SPELLINGS and added[i].content in source]
         self.call_token = calls[0] if calls and "[ARGS]" not in source else None  # with [ARGS], calls are not a list
+        self.call_text = _CALL_SPELLINGS[added[calls[0]].content] if calls else ""
 
     @property
     def has_chat_format(self) -> bool:
@@ -67,7 +74,8 @@ class HubTokenizer(Tokenizer):
         except UnicodeEncodeError:
             raise TransomError("The text holds a lone surrogate, which is no character; send valid Unicode.") from None
         # Unlike `encode`, the batch call lets other threads run meanwhile.
-        ids = self._pipeline.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        with _ONE_LONG_TEXT if len(text) > _LONG_TEXT else nullcontext():
+            ids = self._pipeline.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self._start + ids if add_start and ids[: len(self._start)] != self._start else ids
 
     def quote(self, text: str) -> str:
@@ -112,11 +120,9 @@ class HubTokenizer(Tokenizer):
 
     def _match_control_tokens_before_unquoting(self) -> None:
         known = self._pipeline.get_added_tokens_decoder()
-        late = [self._added[i] for i in self.control_tokens if i not in known or known[i].normalized]
+        late = [self._added[i].__getstate__() for i in self.control_tokens if i not in known or known[i].normalized]
         if late:
-            self._pipeline.add_tokens(
-                [AddedToken(**token.__getstate__() | {"normalized": False}) for token in late],
-            )
+            self._pipeline.add_tokens([_added_token(token | {"normalized": False}) for token in late])
         # Rebuilt from its JSON: the object that the pipeline hands out is a view, and cannot be nested in another.
         own = [json.loads(self._pipeline.normalizer.__getstate__())] if self._pipeline.normalizer else []
         unquote = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}

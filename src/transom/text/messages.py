@@ -111,6 +111,6 @@ def _call(call: Json, where: str) -> dict[str, Any]:
 
 def _field(owner: Any, key: str, kind: type, where: str) -> Any:
     if not isinstance(owner, Mapping) or not isinstance(owner.get(key), kind):
-        wanted = {str: "a string", list: "a list"}.get(kind, "an object")
+        wanted = "a string" if kind is str else "a list" if kind is list else "an object"
         raise TransomError(f"{where} must be an object whose '{key}' is {wanted}.")
     return owner[key]

@@ -1,6 +1,5 @@
 """Splitting what a model writes into content and tool calls, as it arrives or all at once."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,15 +30,17 @@ class CallDelta:
 
 
 class Reply:
-    """One reply. Calls begin at the call *token*, so a model that merely spells it has called nothing."""
+    """One reply. Calls begin at the call *token* or at the very start, so prose that quotes one has called nothing."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], call_token: int | None) -> None:
-        self._tokenizer, self._prompt_ids, self._call_token = tokenizer, prompt_ids, call_token
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], may_call: bool) -> None:
+        self._tokenizer, self._prompt_ids, self._may_call = tokenizer, prompt_ids, may_call
         self._drop_space = tokenizer.leading_space
+        self._opening = "" if may_call and tokenizer.call_text else None  # held while it may become the call text
         self._content: list[str] = []
         self._content_ids: list[int] = []
-        self._characters = 0  # pushed so far
-        self._content_end: int | None = None  # in characters, once the call token has come
+        self._characters = 0  # passed on so far
+        self._content_end: int | None = None  # in characters, once calls have begun
+        self._calls_start = 0
         self._calls = _CallScanner()
 
     @property
@@ -54,10 +55,16 @@ class Reply:
         """The engine's reason, or `tool_calls` if the reply ended with a whole list of them."""
         return "tool_calls" if self._calls.complete else reason
 
-    def push(self, token_ids: Sequence[int], text: str) -> tuple[str, list[CallDelta]]:
+    def push(self, token_ids: Sequence[int], text: str, last: bool = False) -> tuple[str, list[CallDelta]]:
         """Takes new tokens and newly final text, which may lag behind them. Gives new content and parts of calls."""
-        if self._call_token is not None and self._content_end is None:
+        if self._may_call and self._content_end is None:
             self._find_call_token(token_ids)
+        if self._opening is not None:
+            text, self._opening, call_text = self._opening + text, None, self._tokenizer.call_text
+            if text.startswith(call_text):
+                self._content_end, self._calls_start = 0, len(call_text)
+            elif call_text.startswith(text) and not last:
+                text, self._opening = "", text
         start, self._characters = self._characters, self._characters + len(text)
         deltas = []
         if self._content_end is not None:
@@ -70,7 +77,7 @@ class Reply:
 
     def _find_call_token(self, token_ids: Sequence[int]) -> None:
         for token_id in token_ids:
-            if token_id == self._call_token:
+            if token_id == self._tokenizer.call_token:
                 again = self._tokenizer.detokenizer(self._prompt_ids)
                 self._content_end = sum(len(again.push(earlier)) for earlier in self._content_ids) + len(again.flush())
                 self._calls_start = self._content_end + len(again.push(token_id))  # some tokenizers show its spelling
@@ -100,7 +107,7 @@ class _CallScanner:
             elif was_in_string:
                 self._strings[-1] += character
                 if not self._in_string and len(self._strings) == 2:
-                    call_id, name = new_call_id(), json.loads(self._strings[1])
+                    call_id, name = new_call_id(), self._strings[1].strip('"')
                     deltas.append(CallDelta(len(self.found), id=call_id, name=name))
                     self.found.append((call_id, name, []))
             elif self._in_string:

@@ -15,6 +15,7 @@ class Tokenizer(ABC):
     control_tokens: frozenset[int]  # give a conversation its structure; a user's text never yields them
     hidden_tokens: frozenset[int]  # the control tokens that decoding leaves out
     call_token: int | None  # opens a JSON list of tool calls; None if the chat format has no such list
+    call_text: str = ""  # ordinary text that opens such a list too, but only at the very start of a reply
     leading_space: bool  # encoding puts a space before the text, and decoding takes it off again
 
     @property
