@@ -43,6 +43,8 @@ class ModelConfig:
 
     top_k: int = 2
     renormalise: bool = True  # the chosen experts' gates sum to 1
+    selection_bias: bool = False  # a number per expert, added to its logit for the choice but not for the gate
+    shared_experts: int = 0  # in each sparse layer, beside the routed ones; every token visits them
     gated: bool = True  # down(act(gate(x)) * up(x)); otherwise down(act(up(x)))
     activation: Activation = "silu"
     mlp_bias: bool = False
@@ -72,7 +74,7 @@ class ModelConfig:
             if 1 < layer.experts < self.top_k:
                 raise TransomError(f"top_k is {self.top_k}, but a layer has only {layer.experts} experts")
         require_choice("activation", self.activation, Activation)
-        check_sinks(self.sinks)
+        require_count(sinks=self.sinks, shared_experts=self.shared_experts)
         if self.sinks and self.windows == (None,):
             raise TransomError("sinks need a window, and this model has none; set window too")
 
@@ -108,9 +110,10 @@ def require_choice(name: str, value: object, choices: object) -> None:
         raise TransomError(f"{name} must be one of {', '.join(map(str, get_args(choices)))}, not {value!r}")
 
 
-def check_sinks(sinks: int) -> None:
-    if type(sinks) is not int or sinks < 0:
-        raise TransomError(f"sinks must be a whole number, 0 or more, not {sinks!r}")
+def require_count(**counts: int) -> None:
+    for name, count in counts.items():
+        if type(count) is not int or count < 0:
+            raise TransomError(f"{name} must be a whole number, 0 or more, not {count!r}")
 
 
 def check_heads(heads: int, kv_heads: int, head_dim: int) -> None:

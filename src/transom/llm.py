@@ -41,6 +41,7 @@ class LLM:
         self,
         model: str | Path,
         *,
+        adapter: str | Path | None = None,
         precision: str = "auto",
         device: str = "cpu",
         kernels: str = "auto",
@@ -59,7 +60,7 @@ class LLM:
         self.precision = choose_precision(precision, kernel_set)
         self.kernels = kernel_set.name
         self.kv_precision = kernel_set.cache_precision(self.precision) if kv_precision == "auto" else kv_precision
-        checkpoint = open_checkpoint(model)
+        checkpoint = open_checkpoint(model, adapter)
         self.config = checkpoint.config.with_window(window, sinks)
         self._path = checkpoint.path
         self.tokenizer = load_tokenizer(self._path) if (self._path / "tokenizer.json").exists() else None

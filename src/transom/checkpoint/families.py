@@ -10,9 +10,11 @@ from transom.config import QKNorm
 
 @dataclass(frozen=True)
 class Family:
+    title: str  # transformers' class is this and "ForCausalLM"
     defaults: Mapping[str, Any]  # every key of config.json that the family reads, with its value when absent
     feed_forward: tuple[FeedForwardNames, ...]  # the ways to store a feed-forward layer, the published one first
     qk_norm: QKNorm | None = None
+    mixed_windows: bool = False  # transformers obeys `layer_types`
 
     @property
     def names(self) -> TensorNames:
@@ -122,14 +124,14 @@ _QWEN3_MOE = _QWEN | {
     "mlp_only_layers": None,
 }
 
-FAMILIES = {  # by model_type
-    "mistral": Family(_MISTRAL, (DENSE,)),
-    "ministral": Family(_MISTRAL, (DENSE,)),
-    "mixtral": Family(_MIXTRAL, (NUMBERED, FUSED)),
-    "granite": Family(_LLAMA | _MULTIPLIERS, (DENSE,)),
-    "granitemoe": Family(_GRANITE_MOE, (GRANITE, GRANITE_FUSED)),
-    "llama": Family(_LLAMA, (DENSE,)),
-    "olmoe": Family(_OLMOE, (NAMED, FUSED), qk_norm="projection"),
-    "qwen3": Family(_QWEN3, (DENSE,), qk_norm="head"),
-    "qwen3_moe": Family(_QWEN3_MOE, (NAMED, FUSED, DENSE), qk_norm="head"),
+FAMILIES = {  # by model_type; a new model is written as the first that can express it
+    "mistral": Family("Mistral", _MISTRAL, (DENSE,)),
+    "ministral": Family("Ministral", _MISTRAL, (DENSE,), mixed_windows=True),
+    "mixtral": Family("Mixtral", _MIXTRAL, (NUMBERED, FUSED)),
+    "llama": Family("Llama", _LLAMA, (DENSE,)),
+    "granite": Family("Granite", _LLAMA | _MULTIPLIERS, (DENSE,)),
+    "granitemoe": Family("GraniteMoe", _GRANITE_MOE, (GRANITE, GRANITE_FUSED)),
+    "olmoe": Family("Olmoe", _OLMOE, (NAMED, FUSED), qk_norm="projection"),
+    "qwen3": Family("Qwen3", _QWEN3, (DENSE,), qk_norm="head", mixed_windows=True),
+    "qwen3_moe": Family("Qwen3Moe", _QWEN3_MOE, (NAMED, FUSED, DENSE), qk_norm="head"),
 }

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from torch import Tensor
 
 from transom.checkpoint.folders import Folder
-from transom.checkpoint.hub_config import HubConfig, sampling_defaults
+from transom.checkpoint.hub_config import OWN_TYPE, HubConfig, sampling_defaults
 from transom.checkpoint.names import match_parameters
 from transom.checkpoint.settings import Settings
 from transom.checkpoint.source import Checkpoint
@@ -28,6 +28,7 @@ TEXT_FILES = (
 )
 OTHER_FORMATS = {  # what a folder may hold instead, and what to tell its owner
     "adapter_config.json": "it is an adapter, so give the model that it was trained on",
+    "run.json": "it is a training run that has not saved yet, so let it train further",
     "model-*.safetensors": f"its shards need {INDEX}, so copy or download that too",
     "consolidated*": "it is in Mistral's native format, so use the release for transformers",
     "*.gguf": "it is in GGUF format, so use the release for transformers",
@@ -44,7 +45,7 @@ class HubCheckpoint(Checkpoint):
         self.name, self.path = folder.name, folder.path
         hub_config = read_hub_config(folder)  # first, so that a model that cannot run is not downloaded
         shards = _shard_names(folder)
-        extras = [name for name in folder.files() if any(fnmatchcase(name, p) for p in (GENERATION, *TEXT_FILES))]
+        extras = text_files(folder) + [GENERATION] * (GENERATION in folder.files())
         folder.fetch([*extras, *shards])
 
         generation = Settings.read(self.path / GENERATION) if GENERATION in extras else Settings({}, self.path)
@@ -59,13 +60,14 @@ class HubCheckpoint(Checkpoint):
         self.fingerprint = hashlib.sha256(repr(identities).encode()).hexdigest()
 
         tensors = _gather(list(files.values()), hub_config.nested)
-        self.config = hub_config.model
+        self.config, self.model_type = hub_config.model, hub_config.model_type
         if self.config.tied_embeddings and HEAD in tensors:
             if EMBEDDING in tensors:  # using both is right whether or not they are equal, and needs no comparison
                 self.config = replace(self.config, tied_embeddings=False)
             else:
                 tensors[EMBEDDING] = tensors.pop(HEAD)
-        self._parameters = match_parameters(self.config, hub_config.family.names, tensors, self.name)
+        names = None if self.model_type == OWN_TYPE else hub_config.family.names
+        self._parameters = match_parameters(self.config, names, tensors, self.name)
 
     def read(self, name: str, part: slice = slice(None)) -> Tensor:
         return self._parameters[name].read(part)
@@ -75,7 +77,12 @@ def read_hub_config(folder: Folder) -> HubConfig:
     if CONFIG not in folder.files():
         raise _not_a_checkpoint(folder, CONFIG)
     folder.fetch([CONFIG])
-    return HubConfig(folder.path / CONFIG)
+    return HubConfig(Settings.read(folder.path / CONFIG))
+
+
+def text_files(folder: Folder) -> list[str]:
+    """The tokenizer's files and the chat templates."""
+    return [name for name in folder.files() if any(fnmatchcase(name, pattern) for pattern in TEXT_FILES)]
 
 
 def _shard_names(folder: Folder) -> list[str]:

@@ -1,13 +1,14 @@
 """From the hub's config.json and generation_config.json to settings of our own."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from transom.checkpoint.families import FAMILIES, PLAIN
-from transom.checkpoint.settings import Settings
+from transom.checkpoint.settings import Settings, explain
 from transom.config import Activation, LayerConfig, ModelConfig, RopeScaling
 from transom.errors import TransomError
+
+OWN_TYPE, OWN_FORMAT = "transom", 1  # for models that no family can express; tensors keep `nn.Model`'s names
 
 # Each limit is far above any published model.
 MOST_LAYERS = 1024
@@ -49,11 +50,14 @@ OTHER_MATHEMATICS = "it changes what the model computes, so choose a model witho
 class HubConfig:
     """A config.json of a known family."""
 
-    def __init__(self, path: Path) -> None:
-        outer = Settings.read(path)
+    def __init__(self, outer: Settings) -> None:
         self.nested = "text_config" in outer  # the language model of one that also reads images
         self.file = outer.section("text_config").over(outer.values) if self.nested else outer
-        self.family = FAMILIES[self.file.choice("model_type", FAMILIES)]
+        self.model_type = self.file.choice("model_type", [*FAMILIES, OWN_TYPE])
+        if self.model_type == OWN_TYPE:
+            self.settings, self.model = self.file, _own_model(self.file)
+            return
+        self.family = FAMILIES[self.model_type]
         self._refuse_unsupported()
         self.settings = self._family_settings()
         self.model = self._model()
@@ -196,6 +200,36 @@ class HubConfig:
             return theta, _yarn(rope, original, context)
         low = rope.number("low_freq_factor")
         return theta, RopeScaling("llama3", rope.number("factor"), original, low, rope.number("high_freq_factor", low))
+
+
+def _own_model(file: Settings) -> ModelConfig:
+    from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+    file.require_format("transom_format", OWN_FORMAT)
+    adapter = TypeAdapter(dict[str, ModelConfig], config=ConfigDict(extra="forbid", allow_inf_nan=False))
+    try:
+        model = adapter.validate_python({"architecture": file.values.get("architecture")})["architecture"]
+        check_limits(model)
+    except ValidationError as error:
+        raise file.error(explain(error.errors()[0])) from None
+    except TransomError as error:
+        raise file.error(str(error)) from None
+    return model
+
+
+def check_limits(model: ModelConfig) -> None:
+    sizes = {
+        "layers": (len(model.layers), MOST_LAYERS),
+        "experts": (max(model.shared_experts, *(layer.experts for layer in model.layers)), MOST_EXPERTS),
+        "hidden": (max(layer.hidden for layer in model.layers), WIDEST_LAYER),
+        "dim": (model.dim, WIDEST_LAYER),
+        "heads": (model.heads, MOST_HEADS),
+        "head_dim": (model.head_dim, WIDEST_HEAD),
+        "vocab_size": (model.vocab_size, LARGEST_VOCABULARY),
+    }
+    for name, (size, limit) in sizes.items():
+        if size > limit:
+            raise TransomError(f"{name} must be at most {limit:,}, not {size:,}")
 
 
 def _yarn(rope: Settings, original: int, context: int) -> RopeScaling:

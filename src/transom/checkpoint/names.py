@@ -10,6 +10,8 @@ from transom.config import ModelConfig
 from transom.errors import TransomError
 from transom.nn import Model
 
+Stored = StoredTensor | StoredStack
+
 
 @dataclass(frozen=True)
 class FeedForwardNames:
@@ -25,6 +27,10 @@ class FeedForwardNames:
     up: str
     down: str
 
+    def name(self, block_prefix: str, role: str, kind: str = "weight") -> str:
+        """`role` is router, gate, up or down, and `kind` is weight or bias."""
+        return block_prefix + self.prefix + getattr(self, role).replace(".weight", f".{kind}")
+
 
 @dataclass(frozen=True)
 class TensorNames:
@@ -35,11 +41,31 @@ class TensorNames:
     block_modules: Mapping[str, str]
     feed_forward: tuple[FeedForwardNames, ...]
 
+    def outside_feed_forward(self, module: str) -> str | None:
+        """The stored name of a module, unless it is a router or a feed-forward matrix."""
+        if module in self.modules:
+            return self.modules[module]
+        _, layer, inner = module.split(".", 2)
+        stored = self.block_modules.get(inner)
+        return stored and self.block_prefix.format(layer=layer) + stored
+
+    def layouts(self, experts: int) -> list[FeedForwardNames]:
+        """The ways to write a layer with this many experts, the published one first."""
+        return [layout for layout in self.feed_forward if (layout.router is None) == (experts == 1)]
+
+
+def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        return {name: tensor.shape for name, tensor in Model(config).state_dict().items()}
+
 
 def match_parameters(
-    config: ModelConfig, names: TensorNames, tensors: Mapping[str, StoredTensor], source: str
-) -> dict[str, StoredTensor | StoredStack]:
-    """Find every parameter of the model. A tensor that is missing, left over or of the wrong shape is refused."""
+    config: ModelConfig, names: TensorNames | None, tensors: Mapping[str, StoredTensor], source: str
+) -> dict[str, Stored]:
+    """Find every parameter, under its own name if there is no table of `names`.
+
+    A tensor that is missing, left over or of the wrong shape is refused.
+    """
     unused = set(tensors)
 
     def take(name: str, *shape: int) -> StoredTensor:
@@ -48,14 +74,13 @@ def match_parameters(
         unused.discard(name)
         return tensors[name].checked(shape)
 
-    def take_feed_forward(layer: int, module: str, kind: str, shape: torch.Size) -> StoredTensor | StoredStack:
+    def take_feed_forward(names: TensorNames, layer: int, module: str, kind: str, shape: torch.Size) -> Stored:
         prefix, experts = names.block_prefix.format(layer=layer), config.layers[layer].experts
         layout = _layout_in_use(names.feed_forward, prefix, experts, tensors)
-        prefix += layout.prefix
         if experts == 1:  # a router over one expert always gives it a gate of 1
-            unused.discard(f"{prefix}{layout.router}")
+            unused.discard(f"{prefix}{layout.prefix}{layout.router}")
         role = module.rpartition(".")[2]
-        name = prefix + getattr(layout, role).replace(".weight", f".{kind}")
+        name = layout.name(prefix, role, kind)
         if role == "router":
             return take(name, *shape)
         if layout.router is None or "{expert}" in name:
@@ -65,20 +90,15 @@ def match_parameters(
         fused, half = take(name, experts, 2 * shape[1], *shape[2:]), int(role == "up")
         return StoredStack(tuple(fused.run(2 * expert + half, shape[1:]) for expert in range(experts)))
 
-    with torch.device("meta"):
-        model = Model(config)
-    found: dict[str, StoredTensor | StoredStack] = {}
-    for name, parameter in model.named_parameters():
+    found: dict[str, Stored] = {}
+    for name, shape in parameter_shapes(config).items():
         module, _, kind = name.rpartition(".")
-        if module in names.modules:
-            found[name] = take(f"{names.modules[module]}.{kind}", *parameter.shape)
-            continue
-        _, layer, module = module.split(".", 2)
-        if module in names.block_modules:
-            prefix = names.block_prefix.format(layer=layer)
-            found[name] = take(f"{prefix}{names.block_modules[module]}.{kind}", *parameter.shape)
+        if names is None:
+            found[name] = take(name, *shape)
+        elif stored := names.outside_feed_forward(module):
+            found[name] = take(f"{stored}.{kind}", *shape)
         else:
-            found[name] = take_feed_forward(int(layer), module, kind, parameter.shape)
+            found[name] = take_feed_forward(names, int(module.split(".")[1]), module, kind, shape)
     if unused:
         more = f" and {len(unused) - 1} more" * (len(unused) > 1)
         raise TransomError(f"{source} has tensors left over, which its config has no place for: {min(unused)!r}{more}")

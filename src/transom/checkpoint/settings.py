@@ -62,6 +62,10 @@ class Settings:
         """These settings, with `defaults` for absent keys. A null stays null."""
         return Settings({**defaults, **self.values}, self.path, self.prefix)
 
+    def require_format(self, key: str, newest: int) -> None:
+        if self.whole(key) > newest:
+            raise self.error(f"its format is {self.values[key]}, and the newest known is {newest}; upgrade transom")
+
     def whole(self, key: str, most: int = 1 << 31, least: int = 1) -> int:
         value: Any = self.values.get(key)
         if type(value) not in (int, float) or not least <= value <= most or value % 1:
@@ -98,6 +102,12 @@ class Settings:
         return Settings(dict(zip(keys, values, strict=True)), self.path, self.prefix)
 
 
+def explain(problem: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, with its key and the value at fault."""
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    return f"{'.'.join(map(str, problem['loc']))} is {_shown(problem['input'])}, but {reason[0].lower()}{reason[1:]}"
+
+
 def _shown(value: Any) -> str:
-    text = json.dumps(value)
+    text = json.dumps(value, default=str)
     return text if len(text) <= 60 else text[:57] + "..."

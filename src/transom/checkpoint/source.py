@@ -16,6 +16,7 @@ class Checkpoint(ABC):
     name: str  # as the user gave it
     path: Path  # the local folder or file, which also holds the tokenizer
     config: ModelConfig
+    model_type: str | None = None  # the hub family that it belongs to, where that is known
     fingerprint: str  # hex digits that change whenever the weights may have; found without reading them
     end_tokens: frozenset[int]
     sampling_defaults: Mapping[str, Any]  # temperature, top_p, top_k, min_p, repetition_penalty, where it sets them

@@ -36,12 +36,13 @@ class TensorFile:
                 cause = " ".join(str(error).split())[:120]
                 raise TransomError(f"{path} is truncated or damaged ({cause}); copy or download it again") from None
         self.header_hash = hashlib.sha256(header).hexdigest()
+        entries = json.loads(header)
+        self.metadata: dict[str, str] = entries.pop("__metadata__", None) or {}
         self.tensors = {
             name: StoredTensor(
                 self, name, entry["dtype"], (*entry["shape"],), 8 + len(header) + entry["data_offsets"][0]
             )
-            for name, entry in json.loads(header).items()
-            if name != "__metadata__"
+            for name, entry in entries.items()
         }
 
     def read_into(self, target: Tensor, offset: int) -> None:

@@ -15,12 +15,14 @@ from transom.cli.evaluate import evaluate
 from transom.cli.generate import generate
 from transom.cli.options import with_shared_flags
 from transom.cli.serve import serve
+from transom.cli.train import train
 from transom.errors import TransomError
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "generate": generate,
     "chat": chat,
     "serve": serve,
+    "train": train,
     "eval": evaluate,
     "bench": bench,
 }

@@ -29,6 +29,7 @@ def parse_size(text: str) -> int:
 @dataclass(frozen=True)
 class ModelOptions:
     model: Annotated[str, Option("--model", "-m", help="A hub name or a folder.")] = DEFAULT_MODEL
+    adapter: Annotated[str | None, Option(help="A LoRA adapter for that model: a hub name or a folder.")] = None
     precision: Annotated[str, Option(help="auto, float32, bfloat16, int8 or int4.")] = "auto"
     device: Annotated[str, Option(help="Where the model runs.")] = "cpu"
     kernels: Annotated[str, Option(help="auto, numba or reference.")] = "auto"

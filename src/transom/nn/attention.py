@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from transom.batch import Batch
-from transom.config import QKNorm, RopeScaling, check_heads, check_sinks, require_choice, require_positive
+from transom.config import QKNorm, RopeScaling, check_heads, require_choice, require_count, require_positive
 from transom.nn import rope
 from transom.nn.layers import Layer, Linear, RMSNorm
 from transom.ops import AttentionSpec
@@ -37,7 +37,7 @@ class SlidingWindowAttention(Layer):
         kv_heads = heads if kv_heads is None else kv_heads
         head_dim = dim // heads if head_dim is None else head_dim
         check_heads(heads, kv_heads, head_dim)
-        check_sinks(sinks)
+        require_count(sinks=sinks)
         if qk_norm is not None:
             require_choice("qk_norm", qk_norm, QKNorm)
         self.spec = AttentionSpec(

@@ -27,14 +27,26 @@ def initial_weight(*shape: int) -> nn.Parameter:
     return nn.Parameter(weight if weight.is_meta else weight.normal_(std=0.02))
 
 
+class LoRA(nn.Module):
+    """A low-rank change, scale * b @ a, to a matrix or to each in a stack. It starts as no change."""
+
+    def __init__(self, *shape: int, rank: int, alpha: float) -> None:
+        super().__init__()
+        *stack, outputs, inputs = shape
+        self.a = nn.Parameter(torch.empty(*stack, rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5))
+        self.b = nn.Parameter(torch.zeros(*stack, outputs, rank))
+        self.scale = alpha / rank
+
+
 class Linear(Layer):
     """A matrix [out, in], or a stack of them [experts, out, in]. A loader may put a packed weight in its place."""
 
     def __init__(self, *shape: int, bias: bool = False) -> None:
         super().__init__()
+        self.shape = shape
         self.weight = initial_weight(*shape)
         self.bias = nn.Parameter(torch.zeros(shape[:-1])) if bias else None
-        self.lora: nn.Module | None = None  # not on the class, where it would hide a module assigned later
+        self.lora: LoRA | None = None
 
     def forward(self, x: Tensor, scale: float = 1.0) -> Tensor:
         return self.ops.linear(x, self, scale)

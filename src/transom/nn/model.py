@@ -9,7 +9,8 @@ from transom.batch import Batch
 from transom.config import LayerConfig, ModelConfig
 from transom.nn.attention import SlidingWindowAttention
 from transom.nn.layers import Layer, Linear, RMSNorm
-from transom.nn.moe import Routing, SparseMoE
+from transom.nn.moe import SparseMoE
+from transom.nn.router import Router, Routing
 from transom.ops import AttentionSpec
 
 
@@ -39,6 +40,8 @@ class Block(Layer):
             layer.experts,
             config.top_k,
             renormalise=config.renormalise,
+            selection_bias=config.selection_bias,
+            shared_experts=config.shared_experts,
             gated=config.gated,
             activation=config.activation,
             bias=config.mlp_bias,
@@ -66,6 +69,11 @@ class Model(Layer):
         """One per layer: what a cache for this model must hold."""
         return [block.attention.spec for block in self.blocks]
 
+    @property
+    def routers(self) -> dict[int, Router]:
+        """By layer number, in the order of the routings that `forward` returns."""
+        return {index: block.moe.router for index, block in enumerate(self.blocks) if block.moe.router}
+
     def forward(self, batch: Batch, cache: Sequence[Any] | None = None) -> tuple[Tensor, list[Routing]]:
         """Return the hidden states [outputs, dim] and each sparse layer's routing. `cache` has an entry per layer.
 
@@ -82,3 +90,8 @@ class Model(Layer):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return (self.head or self.embedding)(hidden, self.config.logit_scale)
+
+    def loss(self, batch: Batch, targets: Tensor) -> tuple[Tensor, list[Routing]]:
+        """The cross-entropy, summed over `targets` [tokens]: the token that should follow each, or -100 for none."""
+        hidden, routings = self(batch)
+        return self.ops.cross_entropy(hidden, self.head or self.embedding, targets, self.config.logit_scale), routings

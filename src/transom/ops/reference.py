@@ -95,16 +95,16 @@ class Ops:
     def take(self, x: Tensor, rows: Tensor | None) -> Tensor:
         return x if rows is None else x[rows]
 
-    def route(self, x: Tensor, weight: Tensor, top_k: int, renormalise: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def route(
+        self, x: Tensor, weight: Tensor, top_k: int, renormalise: bool, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return logits [tokens, experts], and the best experts with their gates, both [tokens, top_k].
 
         Scores are float32, because bfloat16 would tie them. Of true ties, the lower-numbered expert wins.
         """
         with torch.autocast(x.device.type, enabled=False):
             logits = F.linear(x.float(), weight.float())
-        experts = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-        gates = logits.gather(1, experts).softmax(-1) if renormalise else logits.softmax(-1).gather(1, experts)
-        return logits, experts, gates
+        return logits, *choose(logits, top_k, renormalise, bias)
 
     def experts(
         self, x: Tensor, choice: tuple[Tensor, Tensor] | None, gate: Matrix | None, up: Matrix, down: Matrix, act: str
@@ -176,6 +176,12 @@ class Ops:
         page = positions // self.page_size
         entry = torch.where(page < math.ceil(sinks / self.page_size), page, page - table.skipped[sequence])
         return table.pages[sequence, entry] * self.page_size + positions % self.page_size
+
+
+def choose(logits: Tensor, top_k: int, renormalise: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The best experts and their gates. `bias` [experts] moves the choice, and leaves the gates alone."""
+    experts = (logits if bias is None else logits + bias).argsort(dim=-1, descending=True, stable=True)[:, :top_k]
+    return experts, logits.gather(1, experts).softmax(-1) if renormalise else logits.softmax(-1).gather(1, experts)
 
 
 def rotate(x: Tensor, positions: Tensor, spec: AttentionSpec) -> Tensor:

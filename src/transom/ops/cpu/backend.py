@@ -97,13 +97,12 @@ class CpuOps(Ops):
     def linear(self, x: Any, matrix: Matrix, scale: float = 1.0) -> Any:
         return self._linear(x, matrix.weight, matrix.bias, scale)
 
-    def route(self, x: Any, weight: Tensor, top_k: int, renormalise: bool) -> Any:
+    def route(self, x: Any, weight: Tensor, top_k: int, renormalise: bool, bias: Tensor | None = None) -> Any:
         halved = weight.detach().bfloat16()
         logits = self._linear(x, halved if torch.equal(halved.to(weight.dtype), weight) else weight, None, 1.0)
         experts, gates = self.program.buffer(x.count, top_k, np.int64), self.program.buffer(x.count, top_k)
-        self.program.call(
-            rowwise.choose_experts, logits, renormalise, experts, gates, over=x.count, grain=rowwise.ROWS_PER_TASK
-        )
+        arguments = (logits, self._floats(torch.zeros(len(weight)) if bias is None else bias, 1), renormalise)
+        self.program.call(rowwise.choose_experts, *arguments, experts, gates, over=x.count, grain=rowwise.ROWS_PER_TASK)
         return logits, experts, gates
 
     def experts(self, x: Any, choice: Any, gate: Matrix | None, up: Matrix, down: Matrix, act: str) -> Any:

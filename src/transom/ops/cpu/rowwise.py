@@ -103,15 +103,15 @@ def _add(x: Any, branch: Any, scale: Any, limit: Any, target: Any) -> None:
     v.store("float32", target, v.maximum(v.minimum(value, bound), 0.0 - bound))
 
 
-@kernel(Rows, int, Rows, Rows)
+@kernel(Rows, int, int, Rows, Rows)
 def choose_experts(arguments: Any, task: int, scratch: int) -> None:
     """Keep the best by insertion. The choice is distinct and in range even when scores are NaN."""
-    logits, renormalise, experts, gates = arguments[0]
+    logits, bias, renormalise, experts, gates = arguments[0]
     top_k = experts.width
     for row in range(*task_rows(logits, task)):
         scores, chosen, weights = row_at(logits, row), row_at(experts, row), row_at(gates, row)
         for expert in range(logits.width):
-            score, place = v.read("float32", scores, expert), min(expert, top_k)
+            score, place = v.read("float32", scores, expert) + v.read("float32", bias, expert), min(expert, top_k)
             while place > 0 and score > v.read("float32", weights, place - 1):
                 if place < top_k:
                     v.write("float32", weights, place, v.read("float32", weights, place - 1))
@@ -120,8 +120,13 @@ def choose_experts(arguments: Any, task: int, scratch: int) -> None:
             if place < top_k:
                 v.write("float32", weights, place, score)
                 v.write("int64", chosen, place, expert)
+        for place in range(top_k):  # gates take no bias
+            v.write("float32", weights, place, v.read("float32", scores, v.read("int64", chosen, place)))
+        rivals, count = (weights, top_k) if renormalise else (scores, logits.width)
         best, sum_ = v.read("float32", weights), np.float32(0)
-        for index in range(top_k if renormalise else logits.width):
-            sum_ += math.exp(v.read("float32", weights if renormalise else scores, index) - best)
+        for index in range(count):
+            best = max(best, v.read("float32", rivals, index))
+        for index in range(count):
+            sum_ += math.exp(v.read("float32", rivals, index) - best)
         for place in range(top_k):
             v.write("float32", weights, place, math.exp(v.read("float32", weights, place) - best) / sum_)
