@@ -10,6 +10,7 @@ import argparse
 import json
 import subprocess
 import time
+from functools import cache
 from pathlib import Path
 
 from transom import LLM
@@ -19,7 +20,7 @@ from transom.host import usable_cores
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
 WORK = {
-    "granite": [("prompt", 512), ("prompt", 4096), ("streams", 1), ("streams", 20), ("edit", 1)],
+    "granite": [("prompt", 512), ("prompt", 4096), ("streams", 1), ("streams", 20), ("edit", 1), ("rewrite", 1)],
     "mixtral-2": [("prompt", 512), ("streams", 1)],
     "mistral-2": [("prompt", 16384)],
 }
@@ -29,7 +30,7 @@ SETTINGS = {
     "ik": (["-fa", "1", "-rtr", "1"], ["-fa", "on", "-rtr"]),
     "llama": (["-fa", "1"], ["-fa", "on"]),
 }
-EDIT = """Correct the spelling mistakes in this passage. Change nothing else, and reply with the passage alone.
+REWRITE = """Correct the spelling mistakes in this passage. Change nothing else, and reply with the passage alone.
 
 The harbour at Kestrel Point was built in 1874, when the herring fleet had grown too large for the open beach. Its \
 outer wall is four hundred metres long and was raised from granite that came by barge from a quarry up the coast. For \
@@ -39,15 +40,36 @@ kept the channel open until 1962. Today the harbour is used mostly by small plea
 land crab and lobster there in summer. The old customs house has become a museum, which holds the fleet's ledgers and \
 a collection of photographs. Volunteers repaired the lighthouse in 2009, and it is open to visitors on most weekends \
 between April and October. The council has applied for money to dredge the basin and to strenghten the outer wall."""
+EDIT = """Rename the variable `stock` to `shelves` in this code, and reply with the whole code.
+
+```python
+def fill_orders(orders, stock, log):
+    shipped, waiting = [], []
+    for order in sorted(orders, key=lambda order: (order.priority, order.placed_at)):
+        missing = {item: count - stock.get(item, 0) for item, count in order.items.items()}
+        missing = {item: count for item, count in missing.items() if count > 0}
+        if missing:
+            log.warning("order %s waits for %s", order.number, ", ".join(missing))
+            waiting.append((order, missing))
+            continue
+        for item, count in order.items.items():
+            stock[item] -= count
+            if stock[item] == 0:
+                log.info("%s is sold out", item)
+        shipped.append(order)
+    return shipped, waiting
+```"""
+# Granite changes one name in the code, but rewords much of the prose, so far fewer drafts of that survive.
+PASSAGES = {"edit": EDIT, "rewrite": REWRITE}
 
 
 def transom_rate(model: str, precision: str, work: str, size: int, repeats: int) -> float:
-    llm = LLM(model, precision=precision, prefix_cache=False, speculate=work == "edit")
+    llm = LLM(model, precision=precision, prefix_cache=False, speculate=work in PASSAGES)
     if work == "prompt":
         return next(measure(llm, [size], [], repeats=repeats)).tokens_per_second
     if work == "streams":
         return next(measure(llm, [], [size], DECODED, 1 if size == 1 else CONTEXT, repeats)).tokens_per_second
-    prompt, rates = llm.require_tokenizer().encode_chat([{"role": "user", "content": EDIT}]), []
+    prompt, rates = llm.require_tokenizer().encode_chat([{"role": "user", "content": PASSAGES[work]}]), []
     for _ in range(repeats):
         answer = llm.stream(prompt, temperature=0, max_tokens=300)
         began, *_, ended = (time.perf_counter() for _ in answer)
@@ -55,6 +77,7 @@ def transom_rate(model: str, precision: str, work: str, size: int, repeats: int)
     return max(rates)
 
 
+@cache
 def peer_rate(peer: str, folder: Path, gguf: Path, work: str, size: int, repeats: int) -> float:
     def run(program: str, *arguments: object) -> str:
         command = [folder / program, "-m", gguf, "-t", usable_cores(), *arguments]
@@ -86,7 +109,8 @@ def main() -> None:
             for work, size in WORK[name]:
                 repeats = 3 if size == 1 or (work, size) == ("prompt", 512) else 1
                 ours = transom_rate(model, precision, work, size, repeats)
-                theirs = [peer_rate(peer, folder, gguf, work, size, repeats) for peer, folder in peers.items()]
+                same = ("streams", 1) if work in PASSAGES else (work, size)  # the peers decode without drafts
+                theirs = [peer_rate(peer, folder, gguf, *same, repeats) for peer, folder in peers.items()]
                 cells = (f"{rate:.1f} | {ours / rate:.2f} |" for rate in theirs)
                 print(f"| {name} | {precision} | {work} {size} | {ours:.1f} |", *cells, flush=True)
 

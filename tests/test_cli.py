@@ -1,5 +1,5 @@
-import io
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -34,8 +34,13 @@ def transom(model, capsys, monkeypatch, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)
 
     def call(command, *arguments, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
-        status = run([command, "--model", model.folder, "--precision", "float32", *arguments])
+        reading, writing = os.pipe()
+        with open(reading, encoding="utf-8") as source, open(writing, "wb") as sink:
+            if stdin is not None:  # None leaves the pipe open and silent
+                sink.write(stdin)
+                sink.close()
+            monkeypatch.setattr(sys, "stdin", source)
+            status = run([command, "--model", model.folder, "--precision", "float32", *arguments])
         out, err = capsys.readouterr()
         return SimpleNamespace(status=status, out=out, err=err)
 
@@ -51,6 +56,16 @@ def test_generate_answers_an_argument_or_standard_input(transom, model):
     for result in (transom("generate", "Tea?", *FLAGS), transom("generate", *FLAGS, stdin=b"Tea?")):
         assert (result.status, result.out) == (0, expected)
         assert "float32" in result.err
+
+
+def test_piped_text_is_never_dropped_silently_or_waited_for_in_vain(transom, model, tmp_path):
+    (tmp_path / "note.txt").write_text("A note.")
+    expected = transom("generate", "Tea?", "--file", "note.txt", "--json", *FLAGS).out
+    assert transom("generate", "Tea?", "--json", *FLAGS, stdin=b"A note.\n").out == expected
+    assert transom("generate", "--file", "note.txt", "--json", *FLAGS, stdin=b"Tea?").out == expected
+    silent = transom("generate", "Tea?", "--file", "note.txt", "--json", *FLAGS, stdin=None)
+    assert silent.out == expected
+    assert "--file -" in silent.err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -61,9 +61,10 @@ def test_the_limit_evicts_what_was_used_longest_ago(cache, monkeypatch):
     assert sorted(path.stem for path in cache.glob("*.packed")) == ["a", "c"]
 
 
-def test_a_cache_that_cannot_be_written_is_done_without(cache):
+def test_a_cache_that_cannot_be_written_is_done_without(cache, capsys):
     cache.parent.write_text("a file is in the way")
     assert filled("a", 5)[100] == 5
+    assert "TRANSOM_CACHE" in capsys.readouterr().err
 
 
 def test_changed_weights_are_packed_again(cache, tmp_path):

@@ -172,6 +172,18 @@ def test_twenty_long_documents_hold_twenty_windows():
     assert run.touched * 64 <= 20 * (4096 + 64) + 2048 + 8192
 
 
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize(("window", "length"), [(4096, 32_000), (None, 8000)])
+def test_kept_prompts_let_twenty_documents_take_second_questions(window, length, together):
+    run, documents = Simulation({window: 10**6}), [text(length, seed) for seed in range(20)]
+    run.pages.keep_prompts(32)
+    for round_ in range(4):
+        requests = (run.add(document + text(30, 100 + round_), new=128) for document in documents)
+        cached = [run.finish(request).cached_tokens for request in (list(requests) if together else requests)]
+        assert min(cached) == (length if round_ else 0)
+    assert run.touched * 64 < 1.1 * 20 * ((window or length) + QUESTION_TOKENS + 4 * 128)
+
+
 @pytest.mark.parametrize("sinks", [0, 4])
 @pytest.mark.parametrize("windows", [[None], [4096], [None, 512]])
 @pytest.mark.parametrize(("question", "answer"), [(20, 10), (QUESTION_TOKENS, 10), (300, 6000)])

@@ -1,7 +1,10 @@
 """Whole models on the Numba kernels, against the reference operations."""
 
 import copy
+import os
 import random
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -101,6 +104,28 @@ def test_sixty_four_threads_give_one_threads_result():
     model, tokens = tiny_model(CONFIGS["awkward widths"]), random_tokens(100)
     one, many = (Paged(model, CpuOps(threads), 1, 100).run(tokens, [98, 1, 1]) for threads in (1, 64))
     assert torch.equal(one, many)
+
+
+def test_threads_work_after_a_fork_and_after_the_main_thread_ends():
+    script = """
+import os, threading
+from paged import Paged
+from tiny import tiny_model
+from transom.ops.cpu import CpuOps
+paged = Paged(tiny_model(), CpuOps(3), 1, 64)
+paged.run([1, 2, 3], 3)
+if os.fork() == 0:
+    started, start = [], threading.Thread.start
+    threading.Thread.start = lambda thread: started.append(start(thread))
+    paged.run([1, 2, 3], 3)
+    print(len(started), flush=True)
+    os._exit(0)
+os.wait()
+threading.Thread(target=lambda: (threading.main_thread().join(), print(len(paged.run([1, 2, 3], 3))))).start()
+"""
+    path = os.pathsep.join(sys.path)
+    result = subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": path}, capture_output=True)
+    assert (result.returncode, result.stdout.split()) == (0, [b"2", b"3"]), result.stderr
 
 
 @pytest.mark.parametrize("kv_precision", ["float32", "int16", "int8"])

@@ -32,6 +32,7 @@ def test_a_pdf_gives_its_pages_in_order(encryption):
         (b"PK\x03\x04\0\0", "binary"),
         ("plain".encode("utf-16-le"), "NUL bytes"),
         (pdf(""), "without text"),
+        (pdf("Cover sheet", "", ""), "without text on 2 of its 3 pages"),
         (pdf("Secret", user_password="word"), "password"),
         (pdf("Cut short")[:300], "damaged"),
     ],

@@ -25,10 +25,14 @@ def stored(key: str, size: int, fill: Callable[[Write], None]) -> np.ndarray:
     """The `size` bytes that `fill` writes. They are kept in memory alone when the cache has no room for them."""
     path = cache_folder() / "weights" / f"{key}.packed"
     if size > SMALL:
-        with contextlib.suppress(OSError):
+        try:
             if not _is_whole(path, size):
                 _create(path, size, fill)
             return _map(path)
+        except OSError as error:
+            remedy = "free some space, or set TRANSOM_CACHE or TRANSOM_CACHE_GB"
+            cause = f"{path.parent} cannot keep the packed weights ({error.strerror or error})"
+            print(f"{cause}, so every start packs them again; {remedy}.", file=sys.stderr)
     memory = allocate(size, huge=True)
     fill(lambda offset, data: np.copyto(memory[offset : offset + data.size], data))
     return memory
@@ -77,14 +81,14 @@ def _create(path: Path, size: int, fill: Callable[[Write], None]) -> None:
 def _make_room(folder: Path, size: int) -> None:
     """Delete the files that were used longest ago, until the new one fits both the limit and the disk."""
     try:
-        limit = float(os.environ.get("TRANSOM_CACHE_GB") or DEFAULT_LIMIT_GB) * 1e9
+        limit = float(os.environ.get("TRANSOM_CACHE_GB") or max(DEFAULT_LIMIT_GB, size // 1e9 + 1)) * 1e9
     except ValueError:
         raise TransomError(f"TRANSOM_CACHE_GB must be a number, not {os.environ['TRANSOM_CACHE_GB']!r}") from None
     files = sorted((file.stat().st_mtime, file.stat().st_size, file) for file in folder.glob("*.packed"))
     held = sum(length for _, length, _ in files)
     room = min(limit, held + shutil.disk_usage(folder).free - SPARE_DISK)
     if size > room:
-        raise OSError("no room in the cache")
+        raise OSError(f"no room for {size / 1e9:.1f} GB")
     for _, length, file in files:
         if held + size > room:
             file.unlink()

@@ -1,4 +1,5 @@
 import json
+import select
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -9,6 +10,8 @@ import typer
 from transom.cli.options import AsJson, Encoding, ModelOptions, SamplingOptions
 from transom.cli.terminal import show
 from transom.errors import TransomError
+
+STDIN = Path("-")
 
 
 def generate(
@@ -27,11 +30,15 @@ def generate(
     if raw and system is not None:
         raise TransomError("--system is part of the chat format, which --raw skips; drop one of them")
     documents = [_read(path, encoding) for path in file or ()]
-    if prompt == "-" or (prompt is None and not documents and not sys.stdin.isatty()):
-        prompt = _read(Path("-"), encoding)
+    unread = sys.stdin is not None and not sys.stdin.isatty() and STDIN not in (file or ())
+    if prompt == "-" or (prompt is None and not documents and unread):
+        prompt, unread = _read(STDIN, encoding), False
     if not documents and not (prompt or "").strip():
         raise TransomError("the prompt is empty; give one as an argument, on standard input or with --file")
     llm = model.load()
+    if unread and _has_arrived():
+        piped = _read(STDIN, encoding)
+        documents, prompt = (documents, piped) if prompt is None else ([*documents, piped], prompt)
     tokenizer = llm.require_tokenizer()
     if raw:
         documents = [tokenizer.quote(document) for document in documents]
@@ -51,9 +58,17 @@ def generate(
     print(json.dumps({name: value for name, value in asdict(stream.completion).items() if name in shown}))
 
 
+def _has_arrived() -> bool:
+    """Whether standard input has text. Waiting would hang on the open, silent pipe that ssh and others hand down."""
+    if not select.select([sys.stdin], [], [], 0)[0]:
+        print("Standard input is open but silent, so it is left out; --file - waits for it.", file=sys.stderr)
+        return False
+    return bool(sys.stdin.buffer.peek().strip())  # type: ignore[attr-defined]
+
+
 def _read(path: Path, encoding: str) -> str:
     from transom.text.documents import MAX_FILE_BYTES, parse_document, read_document
 
-    if path == Path("-"):
+    if path == STDIN:
         return parse_document(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "Standard input", encoding)
     return read_document(path, encoding)

@@ -17,6 +17,7 @@ def serve(
     ] = None,
     max_body_mib: Annotated[int, typer.Option(min=1, help="The largest request body.")] = 16,
     max_queue: Annotated[int, typer.Option(min=1, help="The most replies waiting or being written.")] = 256,
+    kept_prompts: Annotated[int, typer.Option(min=0, help="Recent prompts that the cache makes room to keep.")] = 32,
     drain_seconds: Annotated[int, typer.Option(min=1, help="How long open requests go on after SIGTERM.")] = 300,
 ) -> None:
     """Serve the OpenAI API and a chat page."""
@@ -30,6 +31,7 @@ def serve(
         served_name=served_name,
         max_body_mib=max_body_mib,
         max_queue=max_queue,
+        kept_prompts=kept_prompts,
         drain_seconds=drain_seconds,
     )
     with Server(settings) as server:

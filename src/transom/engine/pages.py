@@ -2,6 +2,7 @@
 
 import sys
 from array import array
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -11,6 +12,7 @@ from transom.engine.request import Request
 
 REUSE_TOKENS = 8192  # the most that pages kept for reuse add to the cache's memory
 QUESTION_TOKENS = 1024  # under a window, a prompt's prefixes can be reused if they end this close to its end
+ANSWER_PAGES = 4
 
 
 @dataclass(slots=True)
@@ -39,6 +41,10 @@ class Group:
     def pages_for(self, tokens: int) -> int:
         """The fewest pages with which a sequence can reach this length."""
         return min(-(-tokens // self.page_size), self.most_pages)
+
+    def pages_kept_for(self, prompt_tokens: int) -> int:
+        """What a finished prompt leaves behind, with room for a short answer."""
+        return min(prompt_tokens // self.page_size, self.most_pages + QUESTION_TOKENS // self.page_size) + ANSWER_PAGES
 
     def resumable(self, keys: list[bytes]) -> set[int]:
         """Each count of pages at which a sequence could start, because all that it would see there is published."""
@@ -91,10 +97,15 @@ class Pages:
         reuse_tokens: int = REUSE_TOKENS,
     ) -> None:
         self.page_size, self.reuse = page_size, reuse
-        spare = reuse_tokens // page_size
-        self.groups = [Group(window, sinks, page_size, Pool(size, spare)) for window, size in sizes.items()]
+        self._spare = reuse_tokens // page_size
+        self._recent_prompts: deque[int] = deque(maxlen=0)  # their lengths
+        self.groups = [Group(window, sinks, page_size, Pool(size, self._spare)) for window, size in sizes.items()]
         bounded = [group.pool.size * page_size for group in self.groups if group.pool.size < group.most_pages]
         self.capacity = min(bounded, default=sys.maxsize)  # the longest sequence that fits, alone
+
+    def keep_prompts(self, count: int) -> None:
+        """Let kept pages take as much as the last `count` prompts need, when that is more than `reuse_tokens`."""
+        self._recent_prompts = deque(maxlen=count)
 
     def extend_keys(self, request: Request) -> None:
         """Name each full page by its tokens and the name of the page before, so that it stands for a whole prefix."""
@@ -119,6 +130,9 @@ class Pages:
             for page in row.pages:
                 group.pool.share(page)
         request.computed = count * self.page_size
+        self._recent_prompts.append(request.prompt_tokens)
+        for group in self.groups:
+            group.pool.spare = max(self._spare, sum(map(group.pages_kept_for, self._recent_prompts)))
         return True
 
     def grow(self, request: Request, tokens: int) -> int:

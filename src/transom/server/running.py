@@ -38,6 +38,7 @@ class Server:
 
     def run(self, engine: Engine, name: str, ready: Callable[[], object] = lambda: None) -> None:
         """Answers until SIGTERM, Ctrl-C or `stop`. Raises if the engine fails. Nothing else may use it meanwhile."""
+        engine.pages.keep_prompts(self.settings.kept_prompts)
         worker = Worker(engine, self.settings.max_queue)
         app = create_app(engine, worker, self.settings.served_name or name, self.settings)
         config = uvicorn.Config(

@@ -60,7 +60,8 @@ def _pdf_text(data: bytes, name: str) -> str:
         raise TransomError(f"{name} is a PDF locked by a password; save a copy without one.") from None
     except Exception:  # a damaged file can fail anywhere in the parser
         raise TransomError(f"{name} is a damaged or incomplete PDF; export or download it again.") from None
+    if (blank := sum(not page.strip() for page in pages)) > len(pages) / 2:
+        where = f"on {blank} of its {len(pages)} pages"
+        raise TransomError(f"{name} is a PDF without text {where}, probably a scan; run it through OCR first.")
     text = "\n\n".join(pages)
-    if not text.strip():
-        raise TransomError(f"{name} is a PDF without text, probably a scan; run it through OCR first.")
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # fonts can map to half a character

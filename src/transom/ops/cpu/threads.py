@@ -6,9 +6,11 @@ it holds a task. Tasks are dealt into a few queues, and each thread empties its 
 it keeps the same rows, heads or columns in its caches.
 """
 
+import contextlib
 import threading
+import time
+import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,7 @@ KERNEL, ARGUMENTS, TASKS, SCRATCH, SCRATCH_BYTES, QUEUES, RUNNING, DONE, UNCLAIM
     384,
 )
 QUEUE_BYTES, MAX_QUEUES = 128, 8
-SPINS, YIELDS, NAPS = 1000, 1500, 20  # a waiting thread spins about 20 us, yields about 1 ms, then naps
+SPINS, YIELDS, NAPS = 1000, 1500, 300  # a waiting thread spins about 20 us, yields 1 ms, then naps for 30 ms
 
 _yield: Any = types.ExternalFunction("sched_yield", types.int32())
 _sleep: Any = types.ExternalFunction("usleep", types.int32(types.int64))
@@ -110,9 +112,9 @@ class Team:
         self._board[QUEUES // 8] = min(threads, MAX_QUEUES)
         self._address = self._board.ctypes.data
         self._scratch = allocate(0)
-        self._pool = ThreadPoolExecutor(threads, "transom-kernels")
-        self._parked = list(range(1, threads))
-        self._parking, self._leading = threading.Lock(), threading.Lock()
+        self._followers: dict[int, threading.Thread] = {}
+        self._leaving, self._leading = threading.Lock(), threading.Lock()
+        weakref.finalize(self, _join, self._followers)  # at exit, before the code that they run is unloaded
 
     def run(self, steps: np.ndarray, scratch_bytes: int) -> None:
         """Run steps [count, 5] in order. The interpreter's lock is free meanwhile."""
@@ -123,18 +125,31 @@ class Team:
                 self._scratch = allocate(scratch_bytes * self.threads)
                 self._board[[SCRATCH // 8, SCRATCH_BYTES // 8]] = self._scratch.ctypes.data, scratch_bytes
             try:
-                with self._parking:
-                    self._board[RUNNING // 8] = 1
-                    while self._parked:
-                        self._pool.submit(self._work, follow, self._parked.pop())
+                self._board[RUNNING // 8] = 1
+                self._gather(follow)
                 lead(self._address, steps.ctypes.data, len(steps))
             finally:
                 self._board[RUNNING // 8] = 0
 
-    def _work(self, follow: Callable[[int, int], None], thread: int) -> None:
+    def _gather(self, follow: Callable[[int, int], None]) -> None:
+        """Start the followers that have left, or that a fork left behind. The leader can do without any that fail."""
+        with self._leaving, contextlib.suppress(RuntimeError):
+            for number in range(1, self.threads):
+                if number not in self._followers or not self._followers[number].is_alive():
+                    self._followers[number] = threading.Thread(target=self._work, args=(follow, number), daemon=True)
+                    self._followers[number].start()
+
+    def _work(self, follow: Callable[[int, int], None], number: int) -> None:
         while True:
-            follow(self._address, thread)
-            with self._parking:
+            follow(self._address, number)
+            with self._leaving:
                 if not self._board[RUNNING // 8]:
-                    self._parked.append(thread)
+                    del self._followers[number]
                     return
+
+
+def _join(followers: dict[int, threading.Thread]) -> None:
+    deadline = time.monotonic() + 0.5
+    for follower in list(followers.values()):
+        if follower.is_alive():
+            follower.join(deadline - time.monotonic())

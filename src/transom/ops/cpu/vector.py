@@ -262,9 +262,9 @@ def _plain_dot(a: Tile, b: Tile, parts: ir.VectorType, lane_type: ir.VectorType,
 
 
 def _in_order(sums: Tile) -> Tile:
-    """Keep LLVM from regrouping a chain of additions or moving loads up it, which spills registers."""
-    barrier = ir.InlineAsm(ir.FunctionType(INTS, [INTS]), "", "=x,0", side_effect=True)
-    return sums.map(lambda part: builder().call(barrier, [part])) if NATIVE else sums
+    """Keep LLVM from regrouping a chain of additions or moving loads up it, which on x86 spills registers."""
+    barrier = ir.InlineAsm(ir.FunctionType(INTS, [INTS]), "", "=v,0", side_effect=True)
+    return sums.map(lambda part: builder().call(barrier, [part])) if NATIVE and ISA.weight_zero else sums
 
 
 def dot_bytes(sums: Tile, weights: Tile, inputs: Tile) -> Tile:
@@ -278,7 +278,7 @@ def dot_bytes(sums: Tile, weights: Tile, inputs: Tile) -> Tile:
         return _in_order(as_ints(_cast(sums, "bitcast", WORDS) + _cast(pairs, "bitcast", WORDS)))
     if NATIVE and ISA.byte_dot:
         # Every LLVM version accepts the x86 dots with 32-bit lanes; only recent ones accept bytes.
-        return _instruction(ISA.byte_dot, INTS, sums, *((weights, inputs) if ISA.weight_zero else octets))
+        return _in_order(_instruction(ISA.byte_dot, INTS, sums, *((weights, inputs) if ISA.weight_zero else octets)))
     return sums + _plain_dot(weights, inputs, OCTETS, INTS, extend)
 
 
@@ -288,12 +288,12 @@ def dot_words(sums: Tile, a: Tile, b: Tile) -> Tile:
         return sums + _plain_dot(a, b, WORDS, INTS)
     if ISA.narrow:
         return _in_order(sums + _instruction(ISA.word_dot, INTS, *(_cast(x, "bitcast", WORDS) for x in (a, b))))
-    return _instruction(ISA.word_dot, INTS, sums, a, b)
+    return _in_order(_instruction(ISA.word_dot, INTS, sums, a, b))
 
 
 def add_multiple(total: Tile, sums: Tile, factor: Tile) -> Tile:
     """total + sums * factor, for `sums` from `dot_bytes` and a factor that fits 16 bits."""
-    return dot_words(total, sums, word_pairs(factor, factor)) if ISA.narrow else total + sums * factor
+    return dot_words(total, sums, word_pairs(factor, factor)) if ISA.narrow else _in_order(total + sums * factor)
 
 
 def word_pairs(low: Tile, high: Tile) -> Tile:
