@@ -21,6 +21,7 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"size": {"type": "integer", "minimum": 3, "maximum": 40}},
 }
+CHAIN = {str(link): {"items": {"$ref": f"#/$defs/{link + 1}"}} for link in range(2500)} | {"2500": {}}
 
 
 def json_format(schema):
@@ -177,6 +178,8 @@ def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced():
         ({"tools": [{"type": "custom"}]}, "must be 'function'"),
         ({"response_format": {"type": "json_schema"}}, "response_format must"),
         ({"response_format": json_format({"type": "colour"})}, "cannot be enforced.*colour"),
+        ({"response_format": json_format({"$ref": "#/$defs/0", "$defs": CHAIN})}, "could nest over 1,000 deep"),
+        ({"tools": [function("f", {"properties": {str(key): {} for key in range(7000)}})]}, "the limit is 6,000"),
         ({"response_format": json_format({"const": float("nan")})}, "plain JSON"),
         ({"response_format": json_format({"description": "a" * 300_000})}, "the limit is 262,144"),
     ],

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_SCHEMA_BYTES = 256 << 10  # a request's tools and response format together
+MAX_SCHEMA_OBJECTS = 6000
+MAX_SCHEMA_DEPTH = 1000  # through references; llguidance recurses, and overflows the stack at about twice this
 
 # Enough white space to indent, but not so much that a model can pad a reply without end.
 _SPACE = r"( |\n[ \t]{0,40})"
@@ -126,15 +128,37 @@ class _Vocabulary:
 
 
 def _json_rule(schema: Json, lenient: bool = False) -> str:
+    _check_shape(schema)
     options = {"whitespace_pattern": _SPACE, "lenient": lenient}
     return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=True)
+
+
+def _check_shape(schema: Json) -> None:
+    """No path follows a reference twice, so the depths at which the distinct references lie add up to a bound."""
+    depths: dict[tuple[int, str], int] = {}
+    objects = 0
+    pending: list[tuple[object, int, int]] = [(schema, 1, 0)]  # value, depth, the scope that an `$id` opened
+    while pending:
+        value, depth, scope = pending.pop()
+        if isinstance(value, Mapping):
+            objects += 1
+            scope = objects if isinstance(value.get("$id", value.get("id")), str) else scope
+            if isinstance(reference := value.get("$ref"), str):
+                depths[scope, reference] = max(depth, depths.get((scope, reference), 0))
+            pending += [(item, depth + 1, scope) for item in value.values()]
+        elif isinstance(value, list | tuple):
+            pending += [(item, depth, scope) for item in value]
+    if objects > MAX_SCHEMA_OBJECTS:
+        raise TransomError(f"A JSON schema holds {objects:,} objects; the limit is {MAX_SCHEMA_OBJECTS:,}.")
+    if sum(depths.values()) > MAX_SCHEMA_DEPTH:
+        raise TransomError(f"A JSON schema's references could nest over {MAX_SCHEMA_DEPTH:,} deep; use fewer $defs.")
 
 
 def _arguments_rule(function: Json) -> str:
     """A `strict` function's schema is enforced or refused. Another's is enforced as far as llguidance can."""
     from llguidance import LLMatcher
 
-    schema = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
+    schema = {**(function.get("parameters") or {"additionalProperties": False}), "type": "object"}
     if function.get("strict"):
         return _json_rule(schema)
     rule = _json_rule(schema, lenient=True)
