@@ -122,6 +122,7 @@ class AdaptedCheckpoint(Checkpoint):
         recipe = (base.fingerprint, identity, file.header_hash, settings.values)
         self.fingerprint = hashlib.sha256(repr(recipe).encode()).hexdigest()
         self._changes: defaultdict[str, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)  # a and scaled b
+        self._shapes = parameter_shapes(self.config)
         self._gather(file)
 
     def read(self, name: str, part: slice = slice(None)) -> Tensor:
@@ -132,7 +133,7 @@ class AdaptedCheckpoint(Checkpoint):
         if weight.ndim == 2:
             a, b = changes[0]
             return weight.addmm_(b[part], a)
-        experts = range(self.config.layers[int(name.split(".")[1])].experts)[part]
+        experts = range(self._shapes[name][0])[part]
         for matrix, expert in zip(weight, experts, strict=True):
             if expert in changes:
                 a, b = changes[expert]

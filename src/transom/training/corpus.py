@@ -91,7 +91,8 @@ class Rows:
             yield int(self._order[1][place])
 
     def examples(self, rows: Sequence[int], device: torch.device | str = "cpu") -> Examples:
-        sequences, targets = [], []
+        sequences: list[Tensor] = []
+        targets = []
         for start, end in self.spans[list(rows)]:
             row = self.tokens[start:end].astype(np.int64)
             following = np.zeros_like(row)
@@ -180,7 +181,7 @@ def _reply(messages: list, tools: list | None, prompt: list[int], tokenizer: Tok
             raise TransomError(
                 "the model's chat template does not add this reply to its prompt; remove the conversation"
             )
-        closing = [token for token in whole[-3:] if token in tokenizer.hidden_tokens][-1:] or [end] * (end is not None)
+        closing = [token for token in (end, *whole[-2:]) if token is not None and token in tokenizer.hidden_tokens][-1:]
         return tokenizer.encode(tokenizer.quote(message["content"]), add_start=False) + closing
     reply = whole[len(prompt) :]
     marks = [index for index, token in enumerate(reply) if token in tokenizer.hidden_tokens]

@@ -59,13 +59,11 @@ class Learner:
 
     def step(self, parts: Sequence[Examples]) -> dict[str, Any]:
         """Learn from one batch, and return its metrics. If it is not finite, nothing changes."""
-        sums = self.accumulate(parts)
-        weights = list(self.parameters.values())
-        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        sums, norm = self.accumulate(parts), self._gradient_norm()
         if not (sums["loss"] + norm).isfinite():
             raise DivergedError(f"the loss or its gradient is not finite at step {self.steps_done + 1}")
         if 0 < self.settings.clip < norm:
-            torch.nn.utils.clip_grads_with_norm_(weights, self.settings.clip, norm)
+            torch.nn.utils.clip_grads_with_norm_(self.parameters.values(), self.settings.clip, norm)
         self.steps_done += 1
         rate = learning_rate(self.settings, self.steps_done)
         for group in self.optimiser.param_groups:
@@ -113,6 +111,15 @@ class Learner:
                 total += self.model.loss(*part)[0].item()
             targets += part.target_count
         return total / max(targets, 1)
+
+    def is_sound(self, probe: Examples) -> bool:
+        """Whether training could go on from here. Finite gradients can carry the weights to where it cannot."""
+        measures = [self.accumulate([probe])["loss"], self._gradient_norm(), *map(torch.sum, self.state().values())]
+        self.optimiser.zero_grad()
+        return all(measure.isfinite() for measure in measures)
+
+    def _gradient_norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
 
     def _computing(self) -> torch.autocast:
         return torch.autocast(self.model.ops.device.type, torch.bfloat16, self.settings.precision == "bfloat16")

@@ -190,13 +190,10 @@ class Run:
 
     def _save(self, log: Log) -> int:
         learner = self.learner
-        state = learner.state()
-        # Finite gradients can still carry the weights to where the next loss is not finite.
-        usable = math.isfinite(learner.evaluate(self._parts(self.rows, [0])))
-        if not usable or not all(tensor.sum().isfinite() for tensor in state.values()):
+        if not learner.is_sound(self.rows.examples([0], self.settings.device)):
             raise DivergedError(f"the model is not finite after step {learner.steps_done}")
         log.sync()
-        self.folder.save(state, learner.steps_done)
+        self.folder.save(learner.state(), learner.steps_done)
         self._export()
         return learner.steps_done
 

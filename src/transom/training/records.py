@@ -126,11 +126,11 @@ class Source:
             raise TransomError(f'{where} is not an object; each line must be like {{"{self.column}": "..."}}')
         fields, column = {_plain(key): value for key, value in row.items()}, _plain(self.column)
         if fields.get("messages") and (column in ("text", "messages") or column not in fields):
-            chat = (fields.get(key) or None for key in CHAT_KEYS)
-            remedy = "messages and tools must be JSON lists"
-            return Record(
-                where, "", *(_parse_json(part, where, remedy) if isinstance(part, str) else part for part in chat)
+            messages, tools = (
+                _parse_json(part, where, "messages and tools must be JSON lists") if isinstance(part, str) else part
+                for part in (fields.get(key) or None for key in CHAT_KEYS)
             )
+            return Record(where, "", messages, tools)
         if column not in fields and "messages" not in fields:
             raise TransomError(
                 f"{where} has neither {self.column!r} nor 'messages', only {list(row)[:10]}; "
