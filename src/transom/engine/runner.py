@@ -48,6 +48,7 @@ class Runner:
             return [model.logits(hidden), *(r.experts for r in routings), *(r.gates for r in routings)]
 
         self._step = model.ops.capture(step, max_tokens)
+        self._results: Sequence[Tensor] = []
         self._experts: list[np.ndarray] = []  # of the last step: [tokens, top_k] per sparse layer
         self._gates: Sequence[Tensor] = []
         self._outputs = array("q")
@@ -57,12 +58,14 @@ class Runner:
 
     def run(self, pieces: Sequence[Piece]) -> np.ndarray:
         """Return the float32 logits [outputs, vocab] of the pieces in order, valid until the next run."""
-        logits, *routes = self._step(self._batch(pieces))
-        if layers := len(self._sparse):
-            self._experts, self._gates = [_array(experts) for experts in routes[:layers]], routes[layers:]
-            offsets = self._offsets[:-1].repeat([experts.size for experts in self._experts])
-            self._load += np.bincount(np.concatenate(self._experts).ravel() + offsets, minlength=len(self._load))
-        return _array(logits)
+        results, layers = self._step(self._batch(pieces)), len(self._sparse)
+        if results is not self._results:  # recorded kernels refill the same tensors while sizes repeat
+            self._results, self._gates = results, results[1 + layers :]
+            self._logits, *self._experts = map(_array, results[: 1 + layers])
+            self._bins = self._offsets[:-1].repeat([len(experts) for experts in self._experts])[:, None]
+        if layers:
+            self._load += np.bincount((np.concatenate(self._experts) + self._bins).ravel(), minlength=len(self._load))
+        return self._logits
 
     def trace(self, logits: np.ndarray, outputs: slice) -> Trace:
         """A copy of what the last run computed for some of its output rows."""

@@ -168,7 +168,8 @@ class Ops:
     def capture(self, step: Step, max_tokens: int) -> Step:
         """Prepare `step`, which calls only these operations, to run on many batches of up to `max_tokens`.
 
-        The batches have `outputs` and a page table for each window. Results are valid until the next call.
+        The batches have `outputs` and a page table for each window. Results are valid until the next call,
+        which may refill them and return the same list.
         """
         return torch.inference_mode()(step)
 

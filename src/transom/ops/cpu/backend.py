@@ -7,6 +7,7 @@ tensors, and appends the kernels that will fill them.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -63,10 +64,14 @@ class CpuOps(Ops):
         finally:
             self._recording = None
 
-        def replay(batch: Batch) -> list[Tensor]:
-            inputs.fill(batch)
-            program.run()
+        @lru_cache(maxsize=1)  # decode steps repeat their sizes, and making dozens of views takes 2% of one
+        def views(*sizes: int) -> list[Tensor]:
             return [result.tensor() for result in results]
+
+        def replay(batch: Batch) -> list[Tensor]:
+            sizes = inputs.fill(batch)
+            program.run()
+            return views(*sizes)
 
         return replay
 
