@@ -79,24 +79,27 @@ def transom_rate(model: str, precision: str, work: str, size: int, repeats: int)
 
 @cache
 def peer_rate(peer: str, folder: Path, gguf: Path, work: str, size: int, repeats: int) -> float:
-    def run(program: str, *arguments: object) -> str:
+    def run(program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
         command = [folder / program, "-m", gguf, "-t", usable_cores(), *arguments]
-        return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+        return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
 
     single, batched = SETTINGS[peer]
     if work == "streams" and size > 1:
         sizes = ["-c", size * 256, "-npp", CONTEXT, "-ntg", DECODED, "-npl", size]
-        rows = [line.split("|") for line in run("llama-batched-bench", *batched, *sizes).splitlines() if "|" in line]
+        result = run("llama-batched-bench", *batched, *sizes)  # each peer prints its table on a different stream
+        rows = [line.split("|") for line in (result.stderr + result.stdout).splitlines() if line.startswith("|")]
         return float(rows[-1][8])
     sizes = ["-p", size, "-n", 0] if work == "prompt" else ["-p", 0, "-n", DECODED]
     warm_up = ["--no-warmup"] if peer == "llama" and work == "prompt" and size > 512 else []  # it repeats the prompt
-    return max(json.loads(run("llama-bench", *single, *sizes, *warm_up, "-r", repeats, "-o", "json"))[0]["samples_ts"])
+    result = run("llama-bench", *single, *sizes, *warm_up, "-r", repeats, "-o", "json")
+    return max(json.loads(result.stdout)[0]["samples_ts"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(WORK), metavar="MODEL")
     parser.add_argument("--precision", choices=FORMATS, action="append")
+    parser.add_argument("--work", choices=["prompt", "streams", *PASSAGES], action="append")
     for flag in (*SETTINGS, "gguf", "models"):
         parser.add_argument(f"--{flag}", type=Path, required=flag == "gguf")
     options = parser.parse_args()
@@ -106,7 +109,7 @@ def main() -> None:
         model = GRANITE if name == "granite" else str(options.models / name)
         for precision in options.precision or FORMATS:
             gguf = options.gguf / f"{name}-{FORMATS[precision]}.gguf"
-            for work, size in WORK[name]:
+            for work, size in (each for each in WORK[name] if each[0] in (options.work or each)):
                 repeats = 3 if size == 1 or (work, size) == ("prompt", 512) else 1
                 ours = transom_rate(model, precision, work, size, repeats)
                 same = ("streams", 1) if work in PASSAGES else (work, size)  # the peers decode without drafts
