@@ -17,6 +17,8 @@ from transom.ops.cpu.formats import Table
 from transom.ops.cpu.packing import pack
 from transom.ops.cpu.threads import Team
 from transom.ops.training import TrainingOps, compute_precision
+from transom.ops.training.experts import Pairs
+from transom.ops.training.kernels import share_out
 
 FAST, REFERENCE = TrainingOps("cpu"), Ops()
 
@@ -167,9 +169,9 @@ def test_idle_experts_get_gradients_of_exactly_zero(counts):
         assert_near(found, gradients(REFERENCE, counts))
 
 
-@pytest.mark.parametrize(("rows", "vocabulary", "bfloat16"), [(1500, 101, False), (1500, 101, True), (3, 5, False)])
+@pytest.mark.parametrize(("rows", "vocabulary", "bfloat16"), [(700, 17001, False), (700, 17001, True), (3, 5, False)])
 def test_cross_entropy(rows, vocabulary, bfloat16):
-    x, m = leaf(rows, 19, std=4.0), matrix(vocabulary, 19, bias=True, rank=2)
+    x, m = leaf(rows, 7, std=4.0), matrix(vocabulary, 7, bias=True, rank=2)
     targets = torch.randint(vocabulary, (rows,)).masked_fill(torch.arange(rows) % 4 == 1, -100)
     assert_agrees(lambda ops: ops.cross_entropy(x, m, targets, 0.6), [x, *leaves_of(m)], bfloat16)
     with torch.no_grad():
@@ -258,6 +260,44 @@ def test_runs_repeat_exactly_with_and_without_checkpointing():
             lambda _: checkpoint(model_loss, model, (900, 300), use_reentrant=False), FAST, list(model.parameters())
         )
         assert all(map(torch.equal, again, plain))
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_experts_give_one_result_whichever_thread_takes_them(bfloat16):
+    x, matrices = leaf(1100, 256), [matrix(4, *shape, rank=2) for shape in ((24, 256), (24, 256), (256, 24))]
+    choice, leaves = ((torch.arange(1100) % 4)[:, None], torch.rand(1100, 1)), [x, *leaves_of(*matrices)]
+    first, *others = (
+        results(lambda ops: ops.experts(x, choice, *matrices, "silu"), FAST, leaves, bfloat16) for _ in range(5)
+    )
+    assert all(all(map(torch.equal, first, other)) for other in others)
+    assert_agrees(lambda ops: ops.experts(x, choice, *matrices, "silu"), leaves, bfloat16)
+
+
+@pytest.mark.parametrize("costs", [[3] * 64, [900, 0, 5, 5, 0], [1], [0]])
+def test_shared_work_is_done_once(costs):
+    done = []
+    share_out(done.append, costs)
+    assert sorted(done) == [index for index, cost in enumerate(costs) if cost]
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_error_in_shared_work_reaches_the_caller(error):
+    def work(index):
+        if index == 40:
+            raise error
+
+    with pytest.raises(error):
+        share_out(work, [1] * 64)
+
+
+def test_bfloat16_experts_see_few_shapes():
+    """Each new shape costs a compilation."""
+    sizes = set()
+    for tokens in range(1, 4096, 7):
+        [size] = Pairs(torch.zeros(tokens, 1, dtype=torch.int64), torch.ones(tokens, 1), 1, padded=True).counts
+        assert tokens <= size <= max(tokens + 15, tokens * 17 / 16)
+        sizes.add(size)
+    assert len(sizes) <= 80
 
 
 def test_an_empty_batch_reaches_every_weight():

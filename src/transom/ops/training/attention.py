@@ -21,7 +21,8 @@ from transom.ops.cpu.isa import LANES
 from transom.ops.cpu.memory import round_up
 from transom.ops.cpu.tracing import traced
 from transom.ops.reference import AttentionSpec
-from transom.ops.training.kernels import get, launch, launch_rows, put
+from transom.ops.training.kernels import get, launch, launch_rows, put, transposed
+from transom.ops.training.memory import empty
 
 TILE_ROWS, STRIP = 6, 2 * LANES  # of a product
 COLUMNS, KEYS = 32, 96  # of the scores that are held at once
@@ -81,7 +82,7 @@ class _Rotate(torch.autograd.Function):
 
 
 def _rotated(x: Tensor, waves: Tensor, direction: float) -> Tensor:
-    y = x.new_empty(x.shape)
+    y = empty(x)
     launch_rows(_rotate, x.shape, x.contiguous(), waves, waves.shape[1] // 2, direction, y)
     return y
 
@@ -108,7 +109,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, values: Tensor, firsts: Tensor, layout: Layout) -> Tensor:
         tasks = layout.kv_heads * layout.blocks
-        out, softmax = torch.empty_like(q), q.new_empty(tasks, 2, COLUMNS)
+        out, softmax = empty(q), empty(q, tasks, 2, COLUMNS)
         launch(_forward, *layout, _product.address, q, k, values, out, softmax, tasks=tasks, scratch=layout.scratch)
         ctx.firsts, ctx.layout = firsts, layout
         ctx.save_for_backward(q, k, values, out, softmax)
@@ -118,7 +119,7 @@ class _Attend(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         layout, saved = ctx.layout, ctx.saved_tensors
-        dq, dk, dv = torch.empty_like(saved[0]), torch.zeros_like(saved[1]), torch.zeros_like(saved[2])
+        dq, dk, dv = empty(saved[0]), torch.zeros_like(saved[1]), torch.zeros_like(saved[2])
         # A task is a run of blocks longer than any query's view. Even runs go first and odd ones after, so no two
         # threads add to one key's gradient, and the order of additions is fixed.
         reach = int((np.arange(len(dq)) - ctx.firsts.numpy()).max(initial=0)) + TILE_ROWS + 1
@@ -157,23 +158,30 @@ def _query_at(layout: Layout, head: int, column: int) -> int:
 
 @helper
 def _gather(layout: Layout, head: int, block: int, source: int, factor: float, lines: int, rows: int) -> None:
-    """Copy a block's part of `source`, times a factor, as rows [COLUMNS, padded] and as lines [dim, COLUMNS]."""
+    """Copy a block's part of `source`, times a factor, as rows [COLUMNS, padded] and as lines [padded, COLUMNS]."""
     for column in range(COLUMNS):
         at = source + _query_at(layout, head, min(block * COLUMNS + column, layout.columns - 1))
         width, row = layout.dim if block * COLUMNS + column < layout.columns else 0, rows + 4 * column * layout.padded
         for index in range(0, layout.padded, LANES):
             v.store("float32", row + 4 * index, _times(get("float32", at, index, width), factor))
-        for index in range(layout.dim):
-            v.write("float32", lines + index * LINE, column, v.read("float32", row, index))
+    _transpose(rows, COLUMNS, layout.padded, lines)
 
 
 @helper
-def _scatter(layout: Layout, head: int, block: int, lines: int, factors: Any, target: int) -> None:
-    _scale_lines(lines, layout.dim, factors)
+def _scatter(layout: Layout, head: int, block: int, lines: int, rows: int, target: int) -> None:
+    _transpose(lines, layout.padded, COLUMNS, rows)
     for column in range(min(COLUMNS, layout.columns - block * COLUMNS)):
-        at = target + _query_at(layout, head, block * COLUMNS + column)
-        for index in range(layout.dim):
-            v.write("float32", at, index, v.read("float32", lines + index * LINE, column))
+        at, row = target + _query_at(layout, head, block * COLUMNS + column), rows + 4 * column * layout.padded
+        for index in range(0, layout.dim, LANES):
+            put("float32", at, index, layout.dim, v.load("float32", row + 4 * index))
+
+
+@helper
+def _transpose(source: int, rows: int, width: int, target: int) -> None:
+    for row in range(0, rows, LANES):
+        for column in range(0, width, LANES):
+            square = v.load("float32", v.strided_rows(source + 4 * (row * width + column), 4 * width, LANES))
+            v.store("float32", v.strided_rows(target + 4 * (column * rows + row), 4 * rows, LANES), transposed(square))
 
 
 @helper
@@ -230,7 +238,8 @@ def _forward(arguments: Any, task: int, scratch: int) -> None:
         v.invoke(product, sums, values + at, 4, stride, scores, layout.dim, count, COLUMNS, first - start)
     v.store("float32", softmax + 2 * task * LINE, peak)
     v.store("float32", softmax + (2 * task + 1) * LINE, _reciprocal(total))
-    _scatter(layout, head, block, sums, _reciprocal(total), out)
+    _scale_lines(sums, layout.dim, _reciprocal(total))
+    _scatter(layout, head, block, sums, queries, out)
 
 
 @kernel(Layout, int, int, int, int, int, int, int, int, int, int, int, int)
@@ -258,7 +267,8 @@ def _backward(arguments: Any, task: int, scratch: int) -> None:
             v.invoke(product, dv + at, scores, LINE, 4, dout_rows, count, COLUMNS, layout.padded, 1)
             v.invoke(product, dk + at, slopes, LINE, 4, query_rows, count, COLUMNS, layout.padded, 1)
             v.invoke(product, sums, k + at, 4, stride, slopes, dim, count, COLUMNS, first - start)
-        _scatter(layout, head, block, sums, layout.scale, dq)
+        _scale_lines(sums, dim, _line_of(layout.scale))
+        _scatter(layout, head, block, sums, queries, dq)
 
 
 @traced

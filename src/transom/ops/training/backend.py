@@ -1,7 +1,5 @@
 """The reference operations with fast gradients. What the kernels do not cover is left to the reference."""
 
-import contextlib
-import ctypes
 from typing import Any
 
 import torch
@@ -17,9 +15,8 @@ from transom.ops.training.experts import Experts, Pairs
 from transom.ops.training.kernels import KINDS
 from transom.ops.training.linear import BIAS, PARTS, Linear, parts_of
 from transom.ops.training.loss import CrossEntropy
+from transom.ops.training.memory import keep_freed_memory
 from transom.ops.training.norm import Normalise
-
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # settings of glibc's allocator
 
 
 def compute_precision(device: torch.device | str) -> str:
@@ -38,7 +35,7 @@ class TrainingOps(Ops):
     def __init__(self, device: torch.device | str = "cpu") -> None:
         super().__init__(device)
         if self.device.type == "cpu":
-            _keep_freed_memory()
+            keep_freed_memory()
 
     def embed(self, tokens: Tensor, table: Any, scale: float) -> Tensor:
         if isinstance(table, Table):
@@ -78,10 +75,10 @@ class TrainingOps(Ops):
             return super().experts(x, choice, gate, up, down, act)
         choices, gates = choice or (torch.zeros(len(x), 1, dtype=torch.int64), torch.ones(len(x), 1))
         gates, count = gates.float(), up.weight.shape[0]
-        pairs = Pairs(choices, gates, count)
+        pairs = Pairs(choices, gates, count, padded=_product_type(x) == torch.bfloat16)
         parts = [part for matrix in (gate, up, down) if matrix is not None for part in parts_of(matrix)]
         parts[BIAS - PARTS] = None  # gates multiply the hidden rows, which would leave down's bias unweighted
-        y = Experts.apply(_for_products(x), gates.flatten().index_select(0, pairs.places), pairs, act, *parts)
+        y = Experts.apply(_for_products(x), pairs.sorted(gates), pairs, act, *parts)
         if down.bias is not None:
             y = y + gates.new_zeros(len(x), count).scatter_add(1, choices, gates) @ down.bias.float()
         return y.to(x.dtype)
@@ -106,11 +103,3 @@ def _product_type(x: Tensor) -> torch.dtype:
 
 def _for_products(x: Tensor) -> Tensor:
     return x.to(_product_type(x))
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, so every step would fault in its activations page by page."""
-    with contextlib.suppress(AttributeError):  # another C library
-        library = ctypes.CDLL(None)
-        library.mallopt(M_MMAP_MAX, 0)
-        library.mallopt(M_TRIM_THRESHOLD, -1)

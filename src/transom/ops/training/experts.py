@@ -5,9 +5,8 @@ A pair's gate multiplies its hidden row, not its output, so the gate's gradient 
 """
 
 import math
-from collections.abc import Iterator
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -18,28 +17,38 @@ from torch.nn import functional as F
 from transom.ops.cpu import vector as v
 from transom.ops.cpu.compiler import Native, kernel
 from transom.ops.cpu.isa import LANES
+from transom.ops.cpu.memory import round_up
 from transom.ops.cpu.products import _share_passed
 from transom.ops.cpu.rowwise import total
 from transom.ops.cpu.tracing import Tile, traced
-from transom.ops.training.kernels import KINDS, get, launch_rows, put
+from transom.ops.training.kernels import KINDS, get, launch_rows, put, share_out
 from transom.ops.training.linear import PARTS, Product, empty_gradients, save, saved
+from transom.ops.training.memory import empty
 
 
 class Pairs:
-    """The assignments with a gate other than zero, sorted by expert and then by token."""
+    """The assignments with a gate other than zero, sorted by expert and then by token.
 
-    def __init__(self, choices: Tensor, gates: Tensor, experts: int) -> None:
+    PyTorch compiles a bfloat16 product for each new shape, which takes about as long as running it. So `padded` rounds
+    each expert's count up to one of a few sizes, with pairs whose gate is zero.
+    """
+
+    def __init__(self, choices: Tensor, gates: Tensor, experts: int, padded: bool) -> None:
         kept = gates != 0
-        places = kept.flatten().nonzero()[:, 0]
+        places = kept.flatten().nonzero()[:, 0]  # in the flat gates
         chosen, order = choices.flatten()[places].sort(stable=True)
-        self.places = places[order]  # in the flat gates
-        self.tokens = self.places // choices.shape[1]
-        self._ends = torch.bincount(chosen, minlength=experts).cumsum(0).tolist()
-        self._by_token = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)))
+        counts = torch.bincount(chosen, minlength=experts).tolist()
+        self.counts = [round_up(n, max(16, 1 << n.bit_length() >> 5)) for n in counts] if padded else counts
+        starts = list(accumulate(self.counts, initial=0))
+        self.spans = [slice(*ends) for ends in pairwise(starts)]
+        slots = torch.cat([torch.arange(start, start + n) for start, n in zip(starts, counts, strict=False)])
+        self._places = torch.full((starts[-1],), gates.numel()).scatter_(0, slots, places[order])
+        self.tokens = (self._places // choices.shape[1]).clamp(max=len(gates) - 1)
+        self._by_token = torch.empty_like(order).scatter_(0, order, slots)
         self._offsets = kept.sum(1).cumsum(0) - kept.sum(1)
 
-    def __iter__(self) -> Iterator[tuple[int, slice]]:
-        return enumerate(slice(*span) for span in pairwise([0, *self._ends]))
+    def sorted(self, gates: Tensor) -> Tensor:
+        return F.pad(gates.flatten(), (0, 1)).index_select(0, self._places)
 
     def sum_by_token(self, rows: Tensor) -> Tensor:
         return F.embedding_bag(self._by_token, rows, self._offsets, mode="sum")
@@ -51,44 +60,51 @@ class Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gates: Tensor, pairs: Pairs, activation: str, *parts: Any) -> Tensor:
         *inward, down = _matrices(parts)
-        shape = len(gates), down[0].shape[2]
-        inner, out = [x.new_empty(shape) for _ in inward], x.new_empty(len(gates), x.shape[1])
+        # A piece for each expert, since small pieces fill the holes that the heap already has.
+        inner = [empty(x, len(inward), count, down[0].shape[2]) for count in pairs.counts]
+        out = empty(x, len(gates), x.shape[1])
         activate = _activate(activation, KINDS[x.dtype], len(inward) == 2)
-        for expert, span in pairs:
-            if span.start == span.stop:
-                continue
+
+        def run(expert: int) -> None:
+            span = pairs.spans[expert]
             rows = x.index_select(0, pairs.tokens[span])
-            for matrix, results in zip(inward, inner, strict=True):
-                Product(matrix, x.dtype, expert).forward(rows, results[span])
-            hidden = x.new_empty(len(rows), shape[1])
-            launch_rows(activate, hidden.shape, inner[0][span], inner[-1][span], gates[span], hidden)
+            for matrix, results in zip(inward, inner[expert], strict=True):
+                Product(matrix, x.dtype, expert).forward(rows, results)
+            hidden = empty(x, *inner[expert].shape[1:])
+            launch_rows(activate, hidden.shape, inner[expert][0], inner[expert][-1], gates[span], hidden)
             Product(down, x.dtype, expert).forward(hidden, out[span])
-        save(ctx, x, gates, pairs, activation, inner[0], inner[-1], *parts)
+
+        share_out(run, pairs.counts)
+        save(ctx, x, gates, pairs, activation, *inner, *parts)
         return pairs.sum_by_token(out)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        x, gates, pairs, activation, first, second, *parts = saved(ctx)
+        x, gates, pairs, activation, *rest = saved(ctx)
+        inner, parts = rest[: len(pairs.counts)], rest[len(pairs.counts) :]
         gradients = empty_gradients(parts, ctx.needs_input_grad[4:])
         matrices = list(zip(_matrices(parts), _matrices(gradients), strict=True))
-        dx, dgates = x.new_empty(len(gates), x.shape[1]), torch.empty_like(gates)
+        dx, dgates = empty(x, len(gates), x.shape[1]), empty(gates)
         activate_back = _activate_back(activation, KINDS[x.dtype], len(matrices) == 3)
-        for expert, span in pairs:
-            if span.start == span.stop:
-                for gradient in gradients:
-                    if gradient is not None:
-                        gradient[expert] = 0
-                continue
+
+        def run(expert: int) -> None:
+            span = pairs.spans[expert]
             *inward, down = (Product(matrix, x.dtype, expert, wanted) for matrix, wanted in matrices)
             rows, dout = (each.index_select(0, pairs.tokens[span]) for each in (x, dy))
-            hidden, *slopes = (x.new_empty(len(rows), first.shape[1]) for _ in matrices)
+            hidden, *slopes = (empty(x, *inner[expert].shape[1:]) for _ in matrices)
             narrow = down.backward(dout, hidden)
-            arguments = first[span], second[span], gates[span], hidden, slopes[0], slopes[-1], dgates[span]
+            arguments = inner[expert][0], inner[expert][-1], gates[span], hidden, slopes[0], slopes[-1], dgates[span]
             launch_rows(activate_back, hidden.shape, *arguments)
             down.learn(hidden, dout, narrow)
             for index, (product, slope) in enumerate(zip(inward, slopes, strict=True)):
                 product.learn(rows, slope, product.backward(slope, dx[span], add=index > 0))
+
+        share_out(run, pairs.counts)
+        idle = torch.tensor(pairs.counts).eq(0).nonzero()[:, 0]
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.index_fill_(0, idle, 0)
         return pairs.sum_by_token(dx), dgates, None, None, *gradients
 
 

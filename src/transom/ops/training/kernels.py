@@ -4,8 +4,10 @@ A second pool of threads would spin while the first one worked, so tasks go to t
 """
 
 import ctypes
+import heapq
 import struct
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -21,6 +23,7 @@ from transom.ops.cpu.tracing import I16, I32, Tile, builder, call, traced, vecto
 
 KINDS = {torch.float32: "float32", torch.bfloat16: "bfloat16"}
 TASK_VALUES = 16384  # in a task of whole rows
+EVEN = 0.93  # the share of the time that threads must be busy, for whole calls to beat split ones
 
 # Byte offsets in the description of a launch.
 KERNEL, TASKS, SCRATCH_BYTES, NEXT_SCRATCH, NEXT_TASK, ARGUMENTS = range(0, 48, 8)
@@ -36,24 +39,62 @@ def _work(job: int) -> None:
         v.invoke(v.read("int64", job + KERNEL), job + ARGUMENTS, task, scratch)
 
 
+_Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
 @cache
-def _parallel() -> Callable[[int, int, int, int], None]:
+def _parallel() -> Callable[[Any, Any, int, int], None]:
     """parallel(function, argument, threads, flags). A PyTorch that was built without OpenMP leaves one thread."""
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    signature = ctypes.CFUNCTYPE(None, _Member, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     try:
         return signature(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
     except AttributeError:
-        return lambda _, job, *__: _work.compiled.ctypes(job)
+        return lambda function, argument, *_: function(argument)
 
 
 def launch(kernel: Native, *arguments: Tensor | float | None, tasks: int, scratch: int = 0) -> None:
-    """Run the tasks in any order. A tensor, which must be contiguous, arrives as its address, and None as zero."""
+    """Run the tasks in any order. A tensor arrives as its address, and None as zero."""
     threads, scratch = torch.get_num_threads(), round_up(scratch, 128)
     memory = torch.empty(threads * scratch, dtype=torch.uint8)
     words = [each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments]
     layout = "5q" + "".join("d" if isinstance(word, float) else "q" for word in words)
     job = ctypes.create_string_buffer(struct.pack(layout, kernel.address, tasks, scratch, memory.data_ptr(), 0, *words))
-    _parallel()(_work.address, ctypes.addressof(job), threads if tasks > 1 else 1, 0)
+    _parallel()(_Member(_work.address), job, threads if tasks > 1 else 1, 0)
+
+
+def share_out(function: Callable[[int], None], costs: Sequence[int]) -> None:
+    """Call `function` with the index of each cost that is not zero.
+
+    A product runs faster on one thread than split, because nothing then moves between cores. So each thread takes whole
+    calls, the longest first. Calls that are too long to be shared evenly go before, each on all the threads.
+    """
+    threads = torch.get_num_threads()
+    waiting = deque(sorted((index for index, cost in enumerate(costs) if cost), key=lambda index: -costs[index]))
+    while waiting and not _even([costs[index] for index in waiting], threads):
+        function(waiting.popleft())
+    errors: list[BaseException] = []
+    inference = torch.is_inference_mode_enabled()
+
+    def work(_: Any) -> None:
+        try:
+            with torch.inference_mode(inference), torch.no_grad():  # each thread has its own modes
+                for index in iter(waiting.popleft, None):
+                    function(index)
+        except BaseException as error:  # Ctrl-C too, which could not pass through OpenMP
+            errors.append(error)
+
+    if waiting:
+        waiting.extend([None] * threads)  # type: ignore[list-item]
+        _parallel()(_Member(work), None, threads, 0)
+    if errors:
+        raise errors[0]
+
+
+def _even(costs: Sequence[int], threads: int) -> bool:
+    loads = [0] * threads
+    for cost in costs:
+        heapq.heapreplace(loads, loads[0] + cost)
+    return sum(costs) >= EVEN * threads * max(loads)
 
 
 def rows_per_task(width: int) -> int:
@@ -113,3 +154,16 @@ def put(kind: str, row: Any, column: Any, width: Any, tile: Any) -> None:
 @traced
 def add_product(total: Any, a: Any, b: Any) -> Any:
     return v.fma(a, b, total)
+
+
+@traced
+def transposed(square: Any) -> Any:
+    """Of a tile with LANES rows of one register. Each round exchanges one bit of the row's number with the lane's."""
+    rows, lanes = list(square.parts[:, 0]), range(LANES)
+    for bit in (1 << power for power in range(LANES.bit_length() - 1)):
+        orders = ([(lane & ~bit | row & bit) + LANES * bool(lane & bit) for lane in lanes] for row in lanes)
+        rows = [
+            builder().shuffle_vector(rows[row & ~bit], rows[row | bit], v.INTS(order))
+            for row, order in enumerate(orders)
+        ]
+    return Tile([[row] for row in rows])

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from transom.ops.cpu.formats import Packed
+from transom.ops.training.memory import empty
 from transom.ops.training.unpacking import unpack
 
 WEIGHT, BIAS, A, B, SCALE, PARTS = range(6)
@@ -30,14 +31,14 @@ def saved(ctx: Any) -> list[Any]:
 
 
 def empty_gradients(parts: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-    return [part.new_empty(part.shape) if want else None for part, want in zip(parts, wanted, strict=True)]
+    return [empty(part) if want else None for part, want in zip(parts, wanted, strict=True)]
 
 
-def multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False, scale: float = 1.0) -> Tensor:
-    """Write or add scale * a @ b to `out`, which may be of a wider type."""
+def multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
+    """Write or add a @ b to `out`, which may be of a wider type."""
     if out.dtype == a.dtype:
-        return out.addmm_(a, b, beta=int(add), alpha=scale)
-    product = multiply(a, b, a.new_empty(out.shape), scale=scale)
+        return out.addmm_(a, b, beta=int(add))
+    product = multiply(a, b, empty(a, *out.shape))
     return out.add_(product) if add else out.copy_(product)
 
 
@@ -59,18 +60,18 @@ class Product:
         self.scale, self.gradients = parts[SCALE], [own(gradient) for gradient in gradients]
 
     def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        out = multiply(x, self.weight.T, x.new_empty(len(x), len(self.weight)) if out is None else out)
+        out = multiply(x, self.weight.T, empty(x, len(x), len(self.weight)) if out is None else out)
         if self.a is not None:
-            multiply(x @ self.a.T, self.b.T, out, True, self.scale)
+            multiply(self._narrow(x), self.b.T, out, add=True)
         return out if self.bias is None else out.add_(self.bias)
 
     def backward(self, dy: Tensor, out: Tensor | None, add: bool = False) -> Any:
         """Write or add the input's gradient to `out`, if that is given. Return what `learn` needs."""
-        narrow = None if self.b is None else dy @ self.b
+        narrow = None if self.b is None else (dy @ self.b).mul_(self.scale)
         if out is not None:
             multiply(dy, self.weight, out, add)
             if narrow is not None:
-                multiply(narrow, self.a, out, True, self.scale)
+                multiply(narrow, self.a, out, add=True)
         return narrow
 
     def learn(self, x: Tensor, dy: Tensor, narrow: Any, add: bool = False) -> None:
@@ -81,9 +82,12 @@ class Product:
         if bias is not None:
             (bias.add_ if add else bias.copy_)(dy.sum(0, dtype=torch.float32))
         if a is not None:
-            multiply(narrow.T, x, a, add, self.scale)
+            multiply(narrow.T, x, a, add)
         if b is not None:
-            multiply(dy.T, x @ self.a.T, b, add, self.scale)
+            multiply(dy.T, self._narrow(x), b, add)
+
+    def _narrow(self, x: Tensor) -> Tensor:
+        return (x @ self.a.T).mul_(self.scale)
 
 
 class Linear(torch.autograd.Function):

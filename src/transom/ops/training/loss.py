@@ -16,8 +16,10 @@ from transom.ops.cpu.rowwise import total
 from transom.ops.cpu.tracing import traced
 from transom.ops.training.kernels import KINDS, get, launch_rows, put
 from transom.ops.training.linear import Product, empty_gradients
+from transom.ops.training.memory import empty
 
-CHUNK_ROWS = 512  # enough that reading the matrix is a small part of each product
+CHUNK_LOGITS = 1 << 23
+FEWEST_ROWS = 512  # so that reading the matrix is a small part of each product
 
 
 class CrossEntropy(torch.autograd.Function):
@@ -29,11 +31,14 @@ class CrossEntropy(torch.autograd.Function):
         dx, *gradients = empty_gradients([x, *parts], wanted)
         product, losses = Product(parts, x.dtype, None, gradients), torch.empty(len(x))
         width = len(product.weight)
-        room = x.new_empty(min(len(x), CHUNK_ROWS), width)
-        for start in range(0, max(len(x), 1), CHUNK_ROWS):  # a product over no rows zeroes the gradients
-            span = slice(start, start + CHUNK_ROWS)
+        rows = max(CHUNK_LOGITS // width, FEWEST_ROWS)
+        # Rows that lie a power of two apart share their cache sets, which slows the float32 product by a tenth.
+        stride = width + 16 * (x.dtype == torch.float32)
+        room = empty(x, min(len(x), rows), stride)[:, :width]
+        for start in range(0, max(len(x), 1), rows):  # a product over no rows zeroes the gradients
+            span = slice(start, start + rows)
             logits = product.forward(x[span], room[: len(x) - start])
-            arguments = logits, targets[span], float(scale), losses[span]
+            arguments = logits, stride, targets[span], float(scale), losses[span]
             launch_rows(_losses(KINDS[x.dtype]), logits.shape, *arguments, scratch=4 * (width + LANES))
             if any(wanted):
                 product.learn(x[span], logits, product.backward(logits, None if dx is None else dx[span]), start > 0)
@@ -50,12 +55,12 @@ class CrossEntropy(torch.autograd.Function):
 def _losses(kind: str) -> Native:
     size = v.BYTES[kind]
 
-    @kernel(int, int, int, int, int, float, int)
+    @kernel(int, int, int, int, int, int, float, int)
     def losses(arguments: Any, task: int, scratch: int) -> None:
         """Write each row's loss, and replace its logits by their gradient."""
-        rows, width, grain, logits, targets, scale, out = arguments[0]
+        rows, width, grain, logits, stride, targets, scale, out = arguments[0]
         for row in range(task * grain, min((task + 1) * grain, rows)):
-            at, target = logits + row * width * size, v.read("int64", targets, row)
+            at, target = logits + row * stride * size, v.read("int64", targets, row)
             peaks, sums = _lowest(), v.zeros("float32")
             for column in range(0, width, LANES):
                 peaks = _widen(kind, at, column, width, scale, scratch + 4 * column, peaks)

@@ -13,6 +13,7 @@ from transom.ops.cpu.isa import LANES
 from transom.ops.cpu.rowwise import total
 from transom.ops.cpu.tracing import traced
 from transom.ops.training.kernels import add_product, get, launch_rows, put, rows_per_task
+from transom.ops.training.memory import empty
 
 
 class Normalise(torch.autograd.Function):
@@ -20,7 +21,7 @@ class Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        y, factors = torch.empty_like(x), x.new_empty(len(x))
+        y, factors = empty(x), empty(x, len(x))
         launch_rows(_normalise, x.shape, x, weight, float(eps), y, factors)
         ctx.save_for_backward(x, weight, factors)
         return y
@@ -30,7 +31,7 @@ class Normalise(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, factors = ctx.saved_tensors
         # Each task sums its own share of the weight's gradient, so the order of additions is fixed.
-        dx, shares = torch.empty_like(x), x.new_zeros(-(-len(x) // rows_per_task(len(weight))), len(weight))
+        dx, shares = empty(x), x.new_zeros(-(-len(x) // rows_per_task(len(weight))), len(weight))
         launch_rows(_normalise_back, x.shape, x, weight, factors, dy.contiguous(), dx, shares)
         return dx, shares.sum(0), None
 
