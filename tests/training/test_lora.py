@@ -62,9 +62,9 @@ def test_a_model_of_no_family_takes_an_adapter_too(corpus, tmp_path):
         tuned(corpus, tmp_path / "other", tmp_path / "base", targets="gate")
 
 
-@pytest.mark.parametrize(("base", "bits"), [("int8", 8), ("int4", 4)])
-def test_stacked_experts_are_adapted_over_a_quantised_base(base, bits, corpus, tmp_path):
-    write_model(tmp_path / "base", tokenizer=True, num_hidden_layers=1, hidden_size=64, intermediate_size=128)
+@pytest.mark.parametrize(("family", "base", "bits"), [("granitemoe", "int8", 8), ("mixtral", "int4", 4)])
+def test_stacked_experts_are_adapted_over_a_quantised_base(family, base, bits, corpus, tmp_path):
+    write_model(tmp_path / "base", family, tokenizer=True, num_hidden_layers=1, hidden_size=64, intermediate_size=128)
     model = tuned(corpus, tmp_path / "run", tmp_path / "base", targets="experts", base=base)
     assert sum(weight.numel() for name, weight in model.named_parameters() if "lora" in name) == 4608
     down = model.blocks[0].moe.experts.down.weight

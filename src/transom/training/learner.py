@@ -60,7 +60,7 @@ class Learner:
     def step(self, parts: Sequence[Examples]) -> dict[str, Any]:
         """Learn from one batch, and return its metrics. If it is not finite, nothing changes."""
         sums, norm = self.accumulate(parts), self._gradient_norm()
-        if not (sums["loss"] + norm).isfinite():
+        if not all(value.isfinite().all() for value in (norm, *sums.values())):
             raise DivergedError(f"the loss or its gradient is not finite at step {self.steps_done + 1}")
         if 0 < self.settings.clip < norm:
             torch.nn.utils.clip_grads_with_norm_(self.parameters.values(), self.settings.clip, norm)

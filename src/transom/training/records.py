@@ -164,7 +164,8 @@ class Source:
             raise TransomError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
         if "\0" in text or not _is_unicode(text):
             line += next(index for index, part in enumerate(text.split("\n")) if "\0" in part or not _is_unicode(part))
-            raise TransomError(f"{path}, line {line} is not {self.encoding} text; {_ENCODING_REMEDY}")
+            nul = " (it holds NUL bytes)" * ("\0" in text)
+            raise TransomError(f"{path}, line {line} is not {self.encoding} text{nul}; {_ENCODING_REMEDY}")
 
 
 TABLES: dict[str, Callable[[Source, Path], Iterator[tuple[str, Any]]]] = {
