@@ -69,7 +69,10 @@ def _normalise_back(arguments: Any, task: int, scratch: int) -> None:
 
 
 @traced
-def _gradients(x: Any, weight: Any, dy: Any, factor: Any, mean: Any, dx: Any, share: Any, *place: Any) -> None:
+def _gradients(
+    x: Any, weight: Any, dy: Any, factor: Any, mean: Any, dx: Any, share: Any, column: Any, width: Any
+) -> None:
+    place = column, width
     normal, slope = get("float32", x, *place) * factor, get("float32", dy, *place)
     put("float32", dx, *place, (slope * get("float32", weight, *place) - normal * mean) * factor)
     put("float32", share, *place, v.fma(slope, normal, get("float32", share, *place)))
