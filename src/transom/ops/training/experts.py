@@ -128,7 +128,10 @@ def _activate(activation: str, kind: str, gated: bool) -> Native:
 
 
 @traced
-def _hidden(activation: str, kind: str, gated: bool, first: Any, second: Any, gate: Any, out: Any, *place: Any) -> None:
+def _hidden(
+    activation: str, kind: str, gated: bool, first: Any, second: Any, gate: Any, out: Any, column: Any, width: Any
+) -> None:
+    place = column, width
     x = get(kind, first, *place)
     put(kind, out, *place, x * _share_passed(activation, x) * (get(kind, second, *place) * gate if gated else gate))
 
