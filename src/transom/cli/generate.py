@@ -2,8 +2,9 @@ import json
 import select
 import sys
 from dataclasses import asdict
+from io import BufferedReader
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -63,7 +64,7 @@ def _has_arrived() -> bool:
     if not select.select([sys.stdin], [], [], 0)[0]:
         print("Standard input is open but silent, so it is left out; --file - waits for it.", file=sys.stderr)
         return False
-    return bool(sys.stdin.buffer.peek().strip())  # type: ignore[attr-defined]
+    return bool(cast(BufferedReader, sys.stdin.buffer).peek().strip())
 
 
 def _read(path: Path, encoding: str) -> str:

@@ -206,11 +206,11 @@ def expand(activation: str, gated: bool) -> Native:
 @traced
 def _activate(activation: str, gated: bool, source: Any, target: Any) -> None:
     x = v.load("float32", source, PANEL // LANES)
-    x = x * _share_passed(activation, x)
+    x = x * share_passed(activation, x)
     v.store("float32", target, x * v.load("float32", source + (SECOND_RESULT - RESULT), PANEL // LANES) if gated else x)
 
 
-def _share_passed(activation: str, x: Tile) -> Tile:
+def share_passed(activation: str, x: Tile) -> Tile:
     """Each activation is x times a function that rises from 0 to 1."""
     if activation == "gelu":  # the normal distribution's tail, within 1e-7 (Abramowitz and Stegun, 7.1.26)
         t = 1.0 / v.fma(v.absolute(x), 0.3275911 / math.sqrt(2), 1.0)

@@ -86,7 +86,7 @@ def _integer_tile(format_: str, rows: int) -> Native:
     return Native(tile)
 
 
-def _weight_steps(bits: int, codes: Any) -> list[Tile]:
+def weight_steps(bits: int, codes: Any) -> list[Tile]:
     """The steps of four inputs that STEP_BYTES of codes hold, as the bytes that the dot product takes."""
     packed = v.load("int32", codes, TILE_REGISTERS)
     if bits == 8:
@@ -104,7 +104,7 @@ def _add_group(format_: str, total: Any, block: Any, x: Any, at: Any, group: Any
         sums = v.broadcast("int32", x + (at + group * 4 + INPUT_OFFSETS)) if ISA.weight_zero else v.zeros("int32")
     x = x + (at + group * GROUP)
     for offset in range(0, group_bytes, STEP_BYTES):
-        for weights in _weight_steps(form.bits, block + group * group_bytes + offset):
+        for weights in weight_steps(form.bits, block + group * group_bytes + offset):
             sums = v.dot_bytes(sums, weights, v.broadcast("int32", x))
             x = x + 4
     if form.factors:
@@ -146,5 +146,5 @@ def widen_panel(panel: int, depth: int, target: int) -> None:
 
 @traced
 def _widen_steps(codes: Any, target: Any) -> None:
-    for index, weights in enumerate(_weight_steps(4, codes)):
+    for index, weights in enumerate(weight_steps(4, codes)):
         v.store("int32", target + index * STEP_BYTES, weights)

@@ -18,7 +18,7 @@ from transom.ops.cpu import vector as v
 from transom.ops.cpu.compiler import Native, kernel
 from transom.ops.cpu.isa import LANES
 from transom.ops.cpu.memory import round_up
-from transom.ops.cpu.products import _share_passed
+from transom.ops.cpu.products import share_passed
 from transom.ops.cpu.rowwise import total
 from transom.ops.cpu.tracing import Tile, traced
 from transom.ops.training.kernels import KINDS, get, launch_rows, put, share_out
@@ -133,7 +133,7 @@ def _hidden(
 ) -> None:
     place = column, width
     x = get(kind, first, *place)
-    put(kind, out, *place, x * _share_passed(activation, x) * (get(kind, second, *place) * gate if gated else gate))
+    put(kind, out, *place, x * share_passed(activation, x) * (get(kind, second, *place) * gate if gated else gate))
 
 
 @cache
@@ -161,7 +161,7 @@ def _slopes(
 ) -> Any:
     (first, second, hidden, dfirst, dsecond), place = (matrix + at for matrix in matrices), (column, width)
     x, slope, up = get(kind, first, *place), get(kind, hidden, *place), get(kind, second, *place) if gated else 1.0
-    share = _share_passed(activation, x)
+    share = share_passed(activation, x)
     active, dhidden = x * share, slope * gate
     put(kind, dfirst, *place, dhidden * up * v.fma(x, _share_slope(activation, x, share), share))
     if gated:
@@ -171,7 +171,7 @@ def _slopes(
 
 
 def _share_slope(activation: str, x: Tile, share: Tile) -> Tile:
-    """The derivative of `_share_passed`."""
+    """The derivative of `share_passed`."""
     if activation == "gelu":
         return v.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
     logistic = share * (1.0 - share)

@@ -10,7 +10,7 @@ from transom.ops.cpu import vector as v
 from transom.ops.cpu.compiler import Native, kernel
 from transom.ops.cpu.formats import BLOCK, FLOAT_BYTES, GROUP, GROUPS, INTEGER_FORMATS, PANEL, Packed
 from transom.ops.cpu.isa import ISA, LANES
-from transom.ops.cpu.tiles import STEP_BYTES, _weight_steps
+from transom.ops.cpu.tiles import STEP_BYTES, weight_steps
 from transom.ops.cpu.tracing import Tile, traced
 from transom.ops.training.kernels import KINDS, launch, put
 
@@ -64,7 +64,7 @@ def _decode(format_: str, block: Any, group: Any, first: Any, target: Any) -> No
     if form.factors:
         scales = scales * v.to_float(v.load("int8", block + form.factors_at + group * PANEL, PANEL // LANES))
     codes = block + first * (form.factors_at // GROUPS // GROUP)
-    steps = [step for at in range(form.bits // 4) for step in _weight_steps(form.bits, codes + at * STEP_BYTES)]
+    steps = [step for at in range(form.bits // 4) for step in weight_steps(form.bits, codes + at * STEP_BYTES)]
     # Flipping the top bit turns a signed byte into one with an offset of 128.
     octets = [((step >> shift) + (128 - ISA.weight_zero)) & 255 for step in steps for shift in (0, 8, 16, 24)]
     for index, row in enumerate(_butterflies([v.to_float(octet - 128) for octet in octets])):
