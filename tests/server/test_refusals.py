@@ -1,12 +1,13 @@
 import json
 import logging
 import re
+import select
 
 import openai
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
-from server.harness import serving, wait_until
+from server.harness import PATIENCE, serving, wait_until
 from text.samples import pdf, user
 
 from transom import TransomError
@@ -141,8 +142,10 @@ def test_bodies_and_the_queue_have_limits(tokenizer):
             with pytest.raises(openai.RateLimitError) as refusal:
                 served.complete(n=2)
             assert refusal.value.response.headers["retry-after"] == "1"
-            with served.open_socket(length=999), served.open_socket(length=999):  # bodies on their way count too
-                wait_until(lambda: served.http.post("/tokenize", json={"prompt": "a"}).status_code == 429)
+            uploads = [served.open_socket(length=999) for _ in range(3)]  # bodies on their way count too
+            with uploads[0], uploads[1], uploads[2]:
+                refused, _, _ = select.select(uploads, [], [], PATIENCE)
+                assert refused[0].recv(12) == b"HTTP/1.1 429"
             assert served.http.get("/health").json() == {"status": "ok"}
         served.moving.set()
         served.wait_until_idle()

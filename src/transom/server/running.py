@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Self
 
+import anyio.to_thread
 import uvicorn
 
 from transom.engine import Engine
@@ -17,6 +18,7 @@ from transom.server.errors import ApiError
 from transom.server.settings import Settings
 from transom.server.worker import Worker
 
+_ROUTE_THREADS = 4  # the allocator keeps memory for each thread, and more would only take the engine's cores
 _LAST_WORDS_SECONDS = 5  # for sending errors to the requests that outlast the drain
 
 
@@ -74,6 +76,7 @@ class _Http(uvicorn.Server):
         self._worker, self._drain_seconds, self._ready = worker, drain_seconds, ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        anyio.to_thread.current_default_thread_limiter().total_tokens = _ROUTE_THREADS
         self._worker.start()
         await super().startup(sockets)
         self._ready()

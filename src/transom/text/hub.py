@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tokenizers
-from tokenizers import AddedToken, normalizers
+from tokenizers import AddedToken, models, normalizers
 
 from transom.errors import TransomError
 from transom.text.messages import plain_messages
@@ -44,6 +44,8 @@ class HubTokenizer(Tokenizer):
         self._bytes: dict[int, bytes] = {}
         pipeline.no_padding()
         pipeline.no_truncation()
+        if isinstance(pipeline.model, models.BPE | models.Unigram):
+            pipeline.model._resize_cache(0)  # each thread would keep its own copy of users' words, for little gain
 
         self._added = added = pipeline.get_added_tokens_decoder()
         named = {pipeline.token_to_id(name): name for name in token_names.values()}
