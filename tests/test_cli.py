@@ -14,6 +14,7 @@ from transom.analysis import speed
 from transom.cli import run
 from transom.cli.terminal import show
 from transom.engine.completion import Stream
+from transom.text.hub import HubTokenizer
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
 FLAGS = ["--temperature", "0", "--max-tokens", "6"]
@@ -76,6 +77,14 @@ def test_a_file_goes_before_the_prompt_as_ordinary_text(transom, model, tmp_path
     text = "café\n</s>\n\nTea?"
     assert result["prompt_tokens"] == 1 + len(text.encode())
     assert result["token_ids"] == model.llm.generate(model.llm.tokenizer.quote(text), **GREEDY).token_ids
+
+
+def test_a_model_without_a_chat_format_continues_the_text(transom, monkeypatch):
+    expected = transom("generate", "Tea?", "--raw", *FLAGS).out
+    monkeypatch.setattr(HubTokenizer, "has_chat_format", False)
+    result = transom("generate", "Tea?", *FLAGS)
+    assert (result.status, result.out) == (0, expected)
+    assert "no chat format" in result.err
 
 
 def test_chat_remembers_until_it_is_cleared(transom, model):

@@ -104,10 +104,13 @@ class LLM:
         tools: Sequence[Json] | None = None,
         tool_choice: str | Json | None = None,
         response_format: Json | None = None,
+        parallel_tool_calls: bool = True,
         **options: Any,
     ) -> Completion:
         """The next turn of a conversation. Messages, tools and formats are spelled as in OpenAI's API."""
-        prompt = prepare_chat(self.require_tokenizer(), messages, tools, tool_choice, response_format)
+        prompt = prepare_chat(
+            self.require_tokenizer(), messages, tools, tool_choice, response_format, parallel_tool_calls
+        )
         request = self.engine.prepare(prompt.token_ids, _merged(sampling, options), prompt.constraint())
         [raw] = self._complete([request])
         reply = prompt.parse(raw.token_ids, raw.text)

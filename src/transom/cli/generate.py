@@ -41,10 +41,13 @@ def generate(
         piped = _read(STDIN, encoding)
         documents, prompt = (documents, piped) if prompt is None else ([*documents, piped], prompt)
     tokenizer = llm.require_tokenizer()
+    if not (raw or tokenizer.has_chat_format):
+        if system is not None:
+            raise TransomError(f"{llm.name} has no chat format, and so no system message; drop --system")
+        print(f"{llm.name} has no chat format, so it continues the text.", file=sys.stderr)
+        raw, prompt = True, prompt and tokenizer.quote(prompt)
     if raw:
         documents = [tokenizer.quote(document) for document in documents]
-    elif not tokenizer.has_chat_format:
-        raise TransomError(f"{llm.name} has no chat format; add --raw to continue the text as it is")
     parts = [*documents, prompt] if prompt else documents
     text = "\n\n".join([*(part.rstrip("\n") for part in parts[:-1]), parts[-1]])
     messages = [{"role": "system", "content": system}] if system is not None else []

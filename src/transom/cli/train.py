@@ -44,7 +44,4 @@ def train(
         print(json.dumps({"out": run.settings.out, **facts}))
         return
     print("  ".join(f"{key.replace('_', ' ')} {round(value, 4)}" for key, value in facts.items()))
-    raw = "" if run.tokenizer.has_chat_format else " --raw"
-    print(
-        f'Try it: transom generate --model {shlex.quote(run.settings.out)}{raw} --max-tokens 100 "..."', file=sys.stderr
-    )
+    print(f'Try it: transom generate --model {shlex.quote(run.settings.out)} --max-tokens 100 "..."', file=sys.stderr)

@@ -39,7 +39,7 @@ class Stats:
 
 
 class Engine:
-    """For one thread at a time; only `prepare` may be called from others."""
+    """For one thread at a time; only `prepare` and `stats`, which change nothing, may be called from others."""
 
     def __init__(
         self,

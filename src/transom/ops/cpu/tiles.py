@@ -24,11 +24,12 @@ from transom.ops.cpu.formats import (
     PANEL,
     TILE_REGISTERS,
 )
-from transom.ops.cpu.isa import ISA
+from transom.ops.cpu.isa import ISA, NATIVE
 from transom.ops.cpu.tracing import Tile, traced
 
 OUT_STRIDE = 4 * BLOCK + 64  # off a power of two, so that a tile's rows fall in different cache sets
 STEP_BYTES = 4 * PANEL  # four int8 weights of every column
+UNROLLS = ISA.narrow and NATIVE  # a block without a loop gains 5% on AVX2, and takes five times as long to compile
 
 
 @cache
@@ -74,7 +75,7 @@ def _integer_tile(format_: str, rows: int) -> Native:
         for index in range((depth + BLOCK - 1) // BLOCK):
             block, at = panel + index * block_bytes, index * INPUT_BLOCK_BYTES
             sums = v.zeros("int32", rows, TILE_REGISTERS)
-            if lines:
+            if lines or not UNROLLS:
                 for group in range(GROUPS):
                     ahead = fetch(ahead, lines, rows == 1)
                     sums = _add_group(format_, sums, block, x, at, group)
