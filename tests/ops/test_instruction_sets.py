@@ -14,6 +14,7 @@ HERE = Path(__file__).parent
 ASSEMBLY = """
 from llvmlite import binding
 from transom.ops.cpu import attention, tiles
+binding.initialize_native_target()
 target = binding.Target.from_default_triple().create_target_machine(features={features!r})
 for kernel in tiles.tile("int4", 2), attention.add_page("int16"):
     print(target.emit_assembly(binding.parse_assembly(kernel.compiled.inspect_llvm())))
