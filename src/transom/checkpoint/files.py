@@ -39,19 +39,25 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+def whole_or_nothing(path: Path, mode: int = 0o666, buffering: int = -1) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole and on the disk."""
     partial = path.with_name(path.name + PARTIAL)
-    with writing_to(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with open(partial, "wb", buffering, opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """`whole_or_nothing`, with a failure turned into a message."""
+    with writing_to(path), whole_or_nothing(path, mode) as file:
+        yield file
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from transom.checkpoint.files import PARTIAL, whole_or_nothing
 from transom.errors import TransomError
 from transom.host import cache_folder
 from transom.ops.cpu.memory import HUGE_PAGE, allocate, prefer_huge_pages
@@ -17,6 +18,7 @@ from transom.ops.cpu.memory import HUGE_PAGE, allocate, prefer_huge_pages
 DEFAULT_LIMIT_GB = 100
 SMALL = 16 << 20  # packing this much takes no time worth saving
 SPARE_DISK = 1 << 30  # left free for everything else
+_POPULATE_READ = 22  # Linux 5.14's advice, which Python has no name for
 
 Write = Callable[[int, np.ndarray], None]  # an offset, in rising order, and the bytes that go there
 
@@ -26,9 +28,9 @@ def stored(key: str, size: int, fill: Callable[[Write], None]) -> np.ndarray:
     path = cache_folder() / "weights" / f"{key}.packed"
     if size > SMALL:
         try:
-            if not _is_whole(path, size):
+            if new := not _is_whole(path, size):
                 _create(path, size, fill)
-            return _map(path)
+            return _map(path, read_now=not new)
         except OSError as error:
             remedy = "free some space, or set TRANSOM_CACHE or TRANSOM_CACHE_GB"
             cause = f"{path.parent} cannot keep the packed weights ({error.strerror or error})"
@@ -42,12 +44,15 @@ def _is_whole(path: Path, size: int) -> bool:
     return path.is_file() and path.stat().st_size == size
 
 
-def _map(path: Path) -> np.ndarray:
+def _map(path: Path, read_now: bool) -> np.ndarray:
     with contextlib.suppress(OSError):  # a read-only cache still serves
         path.touch()
     with path.open("rb") as file:
         region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     prefer_huge_pages(region)
+    if read_now and sys.platform == "linux":  # or else the first use of each expert or token may wait for the disk
+        with contextlib.suppress(OSError):
+            region.madvise(_POPULATE_READ)
     return np.frombuffer(region, np.uint8)
 
 
@@ -55,27 +60,20 @@ def _create(path: Path, size: int, fill: Callable[[Write], None]) -> None:
     from filelock import FileLock, Timeout  # slow to import, and a warm start does not come here
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    for other in path.parent.glob("*.partial"):
+    for other in path.parent.glob(f"*{PARTIAL}"):
         with contextlib.suppress(Timeout), FileLock(other.with_suffix(".lock"), blocking=False):
             other.unlink(missing_ok=True)  # its writer was killed
-    partial = path.with_suffix(".partial")
+    partial = path.with_name(path.name + PARTIAL)
     if partial.exists():
         print("Waiting for another process that is packing these weights...", file=sys.stderr)
-    with FileLock(path.with_suffix(".lock")):
+    with FileLock(partial.with_suffix(".lock")):
         if _is_whole(path, size):
             return
         _make_room(path.parent, size)
-        try:
-            partial.touch(0o600)  # the checkpoint may be private
-            # Linux gives a file huge pages where it is written in pieces that large.
-            with partial.open("wb", buffering=8 * HUGE_PAGE) as file:
-                fill(lambda offset, data: file.writelines((bytes(offset - file.tell()), data.data)))
-                file.write(bytes(size - file.tell()))
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        # The checkpoint may be private. Linux gives a file huge pages where it is written in pieces that large.
+        with whole_or_nothing(path, 0o600, buffering=8 * HUGE_PAGE) as file:
+            fill(lambda offset, data: file.writelines((bytes(offset - file.tell()), data.data)))
+            file.write(bytes(size - file.tell()))
 
 
 def _make_room(folder: Path, size: int) -> None:
