@@ -105,7 +105,9 @@ def main() -> None:
             "int16",
             "--no-speculate",
         ]
-        for name, flags in {f"window {options.window:,}": ["--window", options.window], "full": []}.items():
+        window = ["--window", options.window]
+        cases = {"window": window, "window, no kept prompts": [*window, "--kept-prompts", 0], "full": []}
+        for name, flags in cases.items():
             with Server([*command, *flags]) as server:
                 figures = measure(server, documents, options.output_tokens)
             print("|", " | ".join([name, *(f"{figure:,.0f}" for figure in figures)]), "|", flush=True)
